@@ -1,0 +1,1 @@
+"""The implementations of attention. `protocol` says what each provides."""

@@ -1,0 +1,100 @@
+"""The XLA FFI calling convention that the native backends share. xla_ffi/call.h is its other end."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxflash import dropout
+from jaxflash.spec import MAX_WINDOW, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+# Raised whenever this convention changes, so that a stale exported program is refused. Equal to kAbi in call.h.
+ABI = 1
+
+
+def register(handlers: Mapping[str, Any], platform: str) -> None:
+    """Makes an extension module's handlers known to XLA."""
+    for target, handler in handlers.items():
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
+
+
+def forward(target: str, spec: Spec, operands: Operands, *, scratch_bytes: int = 0, **attributes: Any) -> Outputs:
+    """Calls a forward handler. It gets `scratch_bytes` for each batch entry and KV head, as one block."""
+    rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
+    results = [
+        jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype),
+        rows if spec.residuals else None,
+        rows if spec.residuals and operands.bias is not None else None,
+    ]
+    return Outputs(*_call(target, spec, operands, (), results, scratch_bytes, attributes))
+
+
+def backward(
+    target: str,
+    spec: Spec,
+    operands: Operands,
+    outputs: Outputs,
+    cotangents: Cotangents,
+    wanted: Wanted,
+    *,
+    scratch_bytes: int = 0,
+    bias_gradient_dtype: DTypeLike = jnp.float32,
+    **attributes: Any,
+) -> Gradients:
+    """Calls a backward handler, which must write every element of each wanted gradient."""
+    results = []
+    for name, is_wanted in wanted._asdict().items():
+        operand = getattr(operands, name)
+        if is_wanted:
+            results.append(jax.ShapeDtypeStruct(operand.shape, bias_gradient_dtype if name == "bias" else operand.dtype))
+        else:
+            results.append(None)
+    return Gradients(*_call(target, spec, operands, (*outputs, *cotangents), results, scratch_bytes, attributes))
+
+
+def _presence(slots: Sequence[Any]) -> np.int64:
+    return np.int64(sum(1 << index for index, slot in enumerate(slots) if slot is not None))
+
+
+def _call(
+    target: str,
+    spec: Spec,
+    operands: Operands,
+    saved: Sequence[jax.Array | None],
+    results: Sequence[jax.ShapeDtypeStruct | None],
+    scratch_bytes: int,
+    attributes: Mapping[str, Any],
+) -> list[Any]:
+    *batch, queries, heads, head_size = operands.query.shape
+    keys, kv_heads = operands.key.shape[-3:-1]
+    scratch = jax.ShapeDtypeStruct((*batch, kv_heads, scratch_bytes), jnp.uint8) if scratch_bytes else None
+    arguments, slots = [*operands, *saved], [*results, scratch]
+    call = jax.ffi.ffi_call(target, [slot for slot in slots if slot is not None])
+    returned = iter(
+        call(
+            *(argument for argument in arguments if argument is not None),
+            abi=np.int64(ABI),
+            arguments=_presence(arguments),
+            results=_presence(slots),
+            batch_rank=np.int64(len(batch)),
+            queries=np.int64(queries),
+            keys=np.int64(keys),
+            group=np.int64(heads // kv_heads),
+            head_size=np.int64(head_size),
+            value_size=np.int64(operands.value.shape[-1]),
+            page_size=np.int64(spec.page_size or 0),
+            left=np.int64(MAX_WINDOW if spec.left is None else spec.left),
+            right=np.int64(MAX_WINDOW if spec.right is None else spec.right),
+            offset=np.int64(spec.offset),
+            scale=np.float32(spec.scale),
+            softcap=np.float32(spec.softcap or 0),
+            dropout_threshold=np.int64(dropout.threshold(spec.dropout_rate)),
+            keep_scale=np.float32(1 / (1 - spec.dropout_rate)),
+            reproducible=np.int64(spec.reproducible),
+            **attributes,
+        )
+    )
+    return [None if result is None else next(returned) for result in results]

@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.20)
+project(jaxflash LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Sets `variable` to the folder of an installed Python package, without importing it.
+function(find_python_package variable package)
+  if(NOT ${variable})
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+              "import importlib.util as u; print(list(u.find_spec('${package}').submodule_search_locations)[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    set(${variable} "${folder}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+find_python_package(JAXLIB_DIR jaxlib)
+find_python_package(NANOBIND_DIR nanobind)
+find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
+
+# Each backend's handlers are one extension module, jaxflash.backends._<backend>_ffi.
+function(add_backend_module backend)
+  set(target _${backend}_ffi)
+  nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(${target} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+  target_compile_options(${target} PRIVATE -Wall)
+  install(TARGETS ${target} LIBRARY DESTINATION jaxflash/backends COMPONENT ${backend})
+endfunction()
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(JAXFLASH_BACKENDS cpu cuda ascend CACHE STRING "The backends to build")
+else()
+  set(JAXFLASH_BACKENDS cpu CACHE STRING "The backends to build")
+endif()
+foreach(backend IN LISTS JAXFLASH_BACKENDS)
+  add_subdirectory(${backend})
+endforeach()
