@@ -1,0 +1,1 @@
+# The Ascend backend. It opens CANN at run time, so building it needs none.
