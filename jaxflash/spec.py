@@ -14,6 +14,8 @@ MAX_TOKENS = 2**28
 MAX_OFFSET = 2**29
 MAX_WINDOW = 2**30
 MAX_HEAD_SIZE = 256
+MAX_HEADS = 2**16 - 1
+MAX_ROWS = 2**31 - 1  # batch entries x tokens x heads, of any one array
 
 # An array, or a `jax.ShapeDtypeStruct` where a backend is only asked what it would do.
 ArrayOrShape = Any
@@ -39,6 +41,7 @@ class Spec:
     implementation: str | None = None  # the one that the caller forced
     residuals: bool = True  # whether anything reads `Outputs.lse`
     devices: int = 1  # how many devices XLA may split the call over; set while lowering, read by `backends.ffi`
+    platform: str | None = None  # the one being lowered for, such as "cpu", "cuda" or "rocm"; set while lowering
 
 
 class Operands(NamedTuple):

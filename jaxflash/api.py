@@ -1,0 +1,190 @@
+"""The public attention functions. Each sorts its arguments, and leaves the rest to a jitted function."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxflash import arguments, autodiff, operands, varlen
+from jaxflash.arguments import Arrays
+from jaxflash.options import Options
+from jaxflash.spec import Operands, Spec
+
+Window = int | tuple[int | None, int | None] | None
+Align = Literal["top_left", "bottom_right"]
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    sinks: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    align: Align = "top_left",
+    query_offset: ArrayLike = 0,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+) -> Any:
+    """Scaled dot-product attention in linear memory: a drop-in for `jax.nn.dot_product_attention`.
+
+    Query i sits at position `p = i + query_offset`, plus `kv_length - query_length` with `align="bottom_right"`:
+
+        score = softcap * tanh(scale * q.k / softcap) + bias - alibi_slope * abs(p - j)
+        L     = log(exp(sink) + sum over visible j of exp(score))
+        out   = sum over visible j of dropout(exp(score - L)) * v
+
+    A query with no visible key gives zeros. Every option combines with every other.
+
+    Args:
+        query: `[..., T, N, D]`, with any number of batch axes; bfloat16, float16 or float32.
+        key: `[..., S, K, D]`. K divides N, and query head n reads KV head `n // (N // K)`.
+        value: `[..., S, K, Dv]`.
+        bias: floats that broadcast to `[..., N, T, S]`; -inf hides a key.
+        mask: bools that broadcast to `[..., N, T, S]`; false hides a key.
+        scale: a scalar, which may be traced. Defaults to `D ** -0.5`.
+        is_causal: hides keys with `j > p`.
+        query_seq_lengths: ints `[...]`. Later queries are padding, and may hold anything.
+        key_value_seq_lengths: ints `[...]`. Later keys and values are padding, and may hold anything.
+        local_window_size: `(left, right)` shows keys with `p - left <= j <= p + right`. A side may be None, and `w`
+            means `(w, w)`.
+        implementation: None picks by platform. "cuda", "cuda_sm80", "pallas", "cpu", "ascend" or "reference" forces
+            one; "xla" means "reference" and "cudnn" means "cuda".
+        return_residual: whether to return L too.
+        sinks: unscaled logits that broadcast to `[..., N]`; -inf is no sink.
+        segment_ids: ints `[..., T]`, or a tuple of those and `[..., S]`. A query sees the keys with its own id,
+            unless that is negative.
+        align: "top_left" lines up the first query with the first key, and "bottom_right" the last with the last.
+        query_offset: an int, or ints `[...]`; may be negative.
+        softcap: a positive bound on scores.
+        alibi_slopes: floats that broadcast to `[..., N]`. Not differentiable.
+        dropout_rate: the share of probabilities to drop, from 0 to below 1.
+        dropout_rng: one key, from which each batch entry and head gets its own seed, or an array of keys that
+            broadcasts to `[..., N]`.
+        precision: "highest" makes float32 products on a GPU more exact. None follows `jax.default_matmul_precision`.
+        reproducible: makes gradients bit-identical from run to run, as the forward pass always is.
+
+    Returns:
+        `out` `[..., T, N, Dv]` in the dtype of query, or `(out, L)` with L float32 `[..., T, N]`.
+    """
+    return _attention(*arguments.parse(**locals()))
+
+
+def attention_varlen(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    sinks: ArrayLike | None = None,
+    align: Align = "top_left",
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    reproducible: bool = False,
+) -> Any:
+    """Attention within each of n sequences that are packed end to end. The options are those of `attention`.
+
+    Positions count within each sequence. Sequences may be empty, and tokens after the last may hold anything.
+
+    Args:
+        query: `[T, N, D]`.
+        key: `[S, K, D]`.
+        value: `[S, K, Dv]`.
+        cu_seqlens_q: ints `[n + 1]`, which may be traced. Sequence s has the queries from entry s up to entry s + 1.
+        cu_seqlens_k: the same for keys and values. Defaults to `cu_seqlens_q`.
+
+    Returns:
+        `out` `[T, N, Dv]`, or `(out, L)` with L float32 `[T, N]`.
+    """
+    given = dict(locals())
+    del given["cu_seqlens_q"], given["cu_seqlens_k"]
+    options, arrays = arguments.parse(**given)
+    is_shared = cu_seqlens_k is None or (
+        cu_seqlens_k is cu_seqlens_q and arrays.query.shape[:1] == arrays.key.shape[:1]
+    )
+    key_bounds = None if is_shared else arguments.indices("cu_seqlens_k", cu_seqlens_k)
+    return _attention_varlen(options, arrays, arguments.indices("cu_seqlens_q", cu_seqlens_q), key_bounds)
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    key_value_seq_lengths: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = True,
+    query_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    sinks: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+) -> Any:
+    """Attention over a paged KV cache, aligned bottom-right and forward only. The options are those of `attention`.
+
+    Unused table entries and pages may hold anything.
+
+    Args:
+        query: `[B, T, N, D]`.
+        key_pages: `[P, page_size, K, D]`.
+        value_pages: `[P, page_size, K, Dv]`.
+        page_table: ints `[B, M]`. Key j of entry b lies in page `page_table[b, j // page_size]`.
+        key_value_seq_lengths: ints `[B]`: how many keys each entry has, those of the queries included.
+
+    Returns:
+        `out` `[B, T, N, Dv]`, or `(out, L)` with L float32 `[B, T, N]`.
+    """
+    given = dict(locals())
+    pages = [arguments.array(name, given.pop(name)) for name in ("key_pages", "value_pages")]
+    table = arguments.indices("page_table", given.pop("page_table"))
+    given["key_value_seq_lengths"] = arguments.indices("key_value_seq_lengths", key_value_seq_lengths)
+    return _paged_attention(*arguments.parse(key=pages[0], value=pages[1], align="bottom_right", **given), table)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attention(options: Options, arrays: Arrays) -> Any:
+    return _attend(arrays.query, *operands.dense(options, arrays))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attention_varlen(options: Options, arrays: Arrays, cu_seqlens_q: jax.Array, cu_seqlens_k: jax.Array | None) -> Any:
+    return _attend(arrays.query, *varlen.packed(options, arrays, cu_seqlens_q, cu_seqlens_k))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _paged_attention(options: Options, arrays: Arrays, page_table: jax.Array) -> Any:
+    return _attend(arrays.query, *operands.paged(options, arrays, page_table))
+
+
+def _attend(query: jax.Array, spec: Spec, call: Operands) -> Any:
+    result = autodiff.attend(spec, call)
+    if query.ndim < call.query.ndim:
+        result = jax.tree.map(lambda array: array[0], result)
+    return result if spec.residuals else result[0]

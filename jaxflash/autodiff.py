@@ -1,0 +1,68 @@
+"""The one `jax.custom_vjp`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxflash import meshes, primitives, reference
+from jaxflash.passes import Pass
+from jaxflash.spec import Cotangents, Operands, Outputs, Spec, Wanted
+
+Result = tuple[jax.Array, jax.Array | None]
+
+_SAVED = "jaxflash_outputs"
+# For `jax.checkpoint`: keeps each call's output and L, so that the backward pass need not run the forward kernel again.
+remat_policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
+
+
+def attend(spec: Spec, operands: Operands) -> Result:
+    """The differentiable `(out, L)` of a call. L is None without `spec.residuals`."""
+    # Outside the custom rule, so that autodiff sums the gradients of what the devices of a `shard_map` share.
+    operands = meshes.vary_alike(operands)
+    if spec.implementation == "reference":
+        results = Pass(spec).result_types(jax.tree.map(jax.typeof, operands))
+        return _result(spec, meshes.automatic(functools.partial(reference.forward, spec), results)(operands))
+    return _attend(spec, operands)
+
+
+def _result(spec: Spec, outputs: Outputs) -> Result:
+    if not spec.residuals or outputs.lse is None:
+        return outputs.out, None
+    return outputs.out, outputs.lse if outputs.row_max is None else outputs.row_max + outputs.lse
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    wanted: Wanted
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(spec: Spec, operands: Operands) -> Result:
+    return _result(spec, primitives.forward(spec, operands))
+
+
+def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
+    wanted = Wanted(*(getattr(getattr(primals, name), "perturbed", False) for name in Wanted._fields))
+    operands = custom_vjp_primal_tree_values(primals)
+    outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, wanted)
+    outputs = jax.tree.map(lambda array: checkpoint_name(array, _SAVED), outputs)
+    return _result(spec, outputs), (operands, outputs, _Static(wanted))
+
+
+def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
+    operands, outputs, static = saved
+    d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
+    wanted = static.wanted if d_out is not None else static.wanted._replace(value=False)
+    gradients = primitives.backward(
+        spec, operands, outputs, Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse), wanted
+    )
+    return (Operands(**gradients._asdict()),)
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,45 @@
+"""One description for the forward and the backward pass, so that each transformation is written once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.backends.protocol import Backend
+from jaxflash.spec import Gradients, Operands, Outputs, Spec, Wanted
+
+
+class Pass(NamedTuple):
+    spec: Spec
+    wanted: Wanted | None = None
+    is_backward: bool = False
+
+    @property
+    def sums_bias(self) -> bool:
+        """Whether it gives the gradient of the bias, which is a sum over the axes that the bias broadcasts on."""
+        return self.is_backward and self.wanted is not None and self.wanted.bias
+
+    def run(self, backend: Backend, operands: Operands, *saved: Any) -> Any:
+        """Its `Outputs`, or from `saved` outputs and cotangents its `Gradients`, with no more than was asked for."""
+        if not self.is_backward:
+            outputs = backend.forward(self.spec, operands)
+            return outputs if self.spec.residuals else Outputs(outputs.out)
+        assert self.wanted is not None
+        gradients = backend.backward(self.spec, operands, saved[0], saved[1], self.wanted)
+        return Gradients(
+            *(gradient if wanted else None for gradient, wanted in zip(gradients, self.wanted, strict=True))
+        )
+
+    def result_types(self, operands: Operands) -> Any:
+        """The abstract values of its results, given those of the operands."""
+        if self.is_backward:
+            assert self.wanted is not None
+            names = [name for name, is_wanted in self.wanted._asdict().items() if is_wanted]
+            return Gradients(**{name: getattr(operands, name).update(weak_type=False) for name in names})
+        query = operands.query
+        sharding = query.sharding.update(spec=jax.P(*query.sharding.spec[: query.ndim - 1]))
+        out = query.update(shape=(*query.shape[:-1], operands.value.shape[-1]), weak_type=False, sharding=sharding)
+        if not self.spec.residuals:
+            return Outputs(out)
+        rows = out.update(shape=out.shape[:-1], dtype=jnp.promote_types(out.dtype, jnp.float32), sharding=sharding)
+        return Outputs(out, rows, None if operands.bias is None else rows)
