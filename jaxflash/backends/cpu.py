@@ -1,0 +1,74 @@
+"""The CPU backend: tiled, vectorised kernels on XLA's thread pool. Their source is in xla_ffi/cpu."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jaxflash.backends import ffi
+from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+_MAX_THREADS = 1024
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    extension = importlib.import_module("jaxflash.backends._cpu_ffi")
+    ffi.register(extension.handlers(), "cpu")
+    return extension
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+    return _extension().instruction_sets()
+
+
+def _instruction_set() -> str:
+    supported = instruction_sets()
+    name = os.environ.get("JAXFLASH_CPU_ISA") or supported[0]
+    if name not in supported:
+        raise ValueError(f"JAXFLASH_CPU_ISA is {name!r}; on this processor it must be one of {supported}")
+    return name
+
+
+def _threads() -> int:
+    """How many threads to share the work among. Zero leaves it to the handler, which knows XLA's pool."""
+    text = os.environ.get("JAXFLASH_CPU_THREADS")
+    if not text:
+        return 0
+    if not (text.isdecimal() and 1 <= int(text) <= _MAX_THREADS):
+        raise ValueError(f"JAXFLASH_CPU_THREADS is {text!r}; it must be a whole number from 1 to {_MAX_THREADS}")
+    return int(text)
+
+
+def _attributes() -> dict[str, Any]:
+    return {"instruction_set": _instruction_set(), "threads": np.int64(_threads())}
+
+
+def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
+    """Why these kernels cannot serve a call, or None if they can."""
+    try:
+        _extension()
+    except ImportError as error:
+        return f"its compiled extension could not be loaded ({error})"
+    if wanted is not None and operands.page_table is not None:
+        return "paged attention has no backward pass"
+    return None
+
+
+def kernel(spec: Spec, operands: Operands) -> str:
+    """The instruction set of the kernel that would serve a call."""
+    return _instruction_set()
+
+
+def forward(spec: Spec, operands: Operands) -> Outputs:
+    """The forward pass, on arrays shaped as `Operands` says."""
+    return ffi.forward("jaxflash_cpu_forward", spec, operands, **_attributes())
+
+
+def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    """The wanted gradients, each shaped like its operand. That of the bias is float32."""
+    return ffi.backward("jaxflash_cpu_backward", spec, operands, outputs, cotangents, wanted, **_attributes())

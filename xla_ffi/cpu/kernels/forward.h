@@ -1,0 +1,181 @@
+// The forward pass: an online softmax over tiles of keys.
+#pragma once
+
+#include "cpu/kernels/scores.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+// A chunk's attention over the keys so far, not yet normalised. Each row's weights are exp(score - shift).
+struct PartialRows {
+  PartialRows(const Problem& p, int64_t rows) : out(rows, p.value_size), sums(rows, kLanes), shifts(rows) {}
+
+  void Reset(int64_t rows) {
+    out.Clear(rows);
+    sums.Clear(rows);
+    std::fill_n(shifts.begin(), rows, kLowest);  // finite, so that a hidden score minus it is no NaN
+  }
+
+  void RaiseShift(int64_t row, float shift) {
+    const Floats factor = Exp(Splat(shifts[row] - shift));
+    shifts[row] = shift;
+    Store(sums[row], factor * Load(sums[row]));
+    for (int64_t i = 0; i < out.stride; i += kLanes) Store(out[row] + i, factor * Load(out[row] + i));
+  }
+
+  // Takes in the same rows' attention over other keys.
+  void Absorb(PartialRows& other, int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const float shift = std::max(shifts[row], other.shifts[row]);
+      RaiseShift(row, shift);
+      other.RaiseShift(row, shift);
+      Store(sums[row], Load(sums[row]) + Load(other.sums[row]));
+      for (int64_t i = 0; i < out.stride; i += kLanes)
+        Store(out[row] + i, Load(out[row] + i) + Load(other.out[row] + i));
+    }
+  }
+
+  Matrix out, sums;  // a row's sum is spread over the lanes
+  std::vector<float> shifts;
+};
+
+class ForwardWorker {
+ public:
+  ForwardWorker(const ForwardProblem& p, int64_t rows)
+      : p_(p),
+        queries_(rows, p.head_size),
+        transposed_keys_(RoundUp(p.head_size, kLanes), kTileKeys),
+        values_(kTileKeys, p.value_size),
+        scores_(kBlockRows, kTileKeys) {
+    scores_.Clear(kBlockRows);
+  }
+
+  void Attend(const Chunk& chunk, Range tiles, PartialRows& partial) {
+    partial.Reset(chunk.rows.size());
+    if (tiles.empty()) return;
+    ReadQueries(p_, chunk, queries_);
+    for (int64_t index = tiles.begin; index < tiles.end; ++index) {
+      const Range keys = KeysOf(index) & chunk.keys;
+      Range block = NextBlock(chunk, keys, 0, kBlockRows);
+      if (block.empty()) continue;
+      const Tile tile(p_, chunk, keys);
+      tile.CopyTransposed(p_.key, p_.head_size, transposed_keys_);
+      tile.Copy(p_.value, p_.value_size, values_);
+      for (; !block.empty(); block = NextBlock(chunk, keys, block.end, kBlockRows))
+        AttendBlock(chunk, block, keys, partial);
+    }
+  }
+
+ private:
+  // A shift follows the row's maximum only when it falls this far behind. That is rare, so most tiles need neither a
+  // reduction across lanes nor a rescaling of the output.
+  static constexpr float kShiftSlack = 3;
+
+  void AttendBlock(const Chunk& chunk, Range block, Range keys, PartialRows& partial) {
+    Multiply(
+        {scores_, queries_.From(block.begin), transposed_keys_, block.size(), keys.size(), p_.head_size, Update::kSet});
+    ApplyOptions(p_, chunk, block, keys, scores_, nullptr);
+    Exponentiate(block, partial);
+    if (p_.dropout_seeds) Drop(chunk, block, keys);
+    Multiply({partial.out.From(block.begin), scores_, values_, block.size(), p_.value_size, keys.size(), Update::kAdd});
+  }
+
+  void Exponentiate(Range block, PartialRows& partial) {
+    for (int64_t row = block.begin; row < block.end; ++row) {
+      float* scores = scores_[row - block.begin];
+      Floats largest = Load(scores);
+#pragma GCC unroll 16
+      for (int i = kLanes; i < kTileKeys; i += kLanes) largest = Max(largest, Load(scores + i));
+      if (AnyAbove(largest - partial.shifts[row], kShiftSlack)) [[unlikely]]
+        partial.RaiseShift(row, MaxOfLanes(largest));
+
+      const float shift = partial.shifts[row];
+      Floats sum = Load(partial.sums[row]);
+#pragma GCC unroll 16
+      for (int i = 0; i < kTileKeys; i += kLanes) {
+        const Floats weights = Exp(Load(scores + i) - shift);
+        Store(scores + i, weights);
+        sum += weights;
+      }
+      Store(partial.sums[row], sum);
+    }
+  }
+
+  void Drop(const Chunk& chunk, Range block, Range keys) {
+    for (int64_t row = 0; row < block.size(); ++row) {
+      const Dropout dropout(p_, chunk.rows[block.begin + row], keys);
+      for (int i = 0; i < kTileKeys; i += kLanes) Store(scores_[row] + i, dropout.Apply(Load(scores_[row] + i), i));
+    }
+  }
+
+  const ForwardProblem& p_;
+  Matrix queries_, transposed_keys_, values_, scores_;
+};
+
+// Adds the sinks, normalises, and writes the results.
+inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRows& partial) {
+  for (size_t i = 0; i < chunk.rows.size(); ++i) {
+    const Row& row = chunk.rows[i];
+    const float sink = p.sinks ? p.sinks[row.head] : -kInfinity;
+    if (sink > partial.shifts[i]) partial.RaiseShift(i, sink);
+    const float shift = partial.shifts[i];
+    const float key_sum = SumOfLanes(Load(partial.sums[i])), sum = key_sum + Exp(Splat(sink - shift))[0];
+
+    // A row that saw nothing may still have met another row's NaN.
+    if (key_sum == 0) partial.out.From(i).Clear(1);
+    WriteRow(p.out, p.dtype, row.index, p.value_size, sum == 0 ? 0 : p.keep_scale / sum, partial.out[i]);
+    if (p.row_max) {
+      p.row_max[row.index] = sum == 0 ? 0 : shift;
+      p.lse[row.index] = std::log(sum);
+    } else if (p.lse) {
+      p.lse[row.index] = shift + std::log(sum);
+    }
+  }
+}
+
+// Each unit's rows are cut into chunks. If those are too few for the threads, as in decoding, so are each chunk's keys.
+struct ForwardPlan {
+  ForwardPlan(const Problem& p, int64_t threads) {
+    constexpr int64_t kTasksPerThread = 4, kFewestTilesPerSplit = 4;
+    const int64_t rows = RowsPerUnit(p),
+                  tasks_per_unit = threads == 1 ? 1 : CeilDiv(kTasksPerThread * threads, Units(p));
+    chunks = std::max(CeilDiv(rows, ChunkCapacity(p.head_size + p.value_size)),
+                      std::min(tasks_per_unit, CeilDiv(rows, 2 * kBlockRows)));
+    chunk_rows = CeilDiv(rows, chunks);
+    if (chunks > 1) chunk_rows = RoundUp(chunk_rows, kProductRows);
+    chunks = CeilDiv(rows, chunk_rows);
+    splits = std::clamp<int64_t>(p.keys / (kFewestTilesPerSplit * kTileKeys), 1, CeilDiv(tasks_per_unit, chunks));
+  }
+
+  int64_t chunks, chunk_rows, splits;
+};
+
+inline void Forward(const ForwardProblem& p, const Threads& threads) {
+  const Visibility visibility(p);
+  const ForwardPlan plan(p, threads.count());
+  const int64_t chunks = Units(p) * plan.chunks, splits = plan.splits;
+  Lazy<ForwardWorker> workers(threads.count());
+  Lazy<PartialRows> partials(splits == 1 ? threads.count() : chunks * splits);
+
+  const auto describe = [&](int64_t index) {
+    // The last rows go first, since under a causal mask they take longest.
+    const int64_t first = (plan.chunks - 1 - index % plan.chunks) * plan.chunk_rows;
+    return visibility.Describe(index / plan.chunks, {first, std::min(first + plan.chunk_rows, RowsPerUnit(p))});
+  };
+  threads.ForEach(chunks * splits, [&](int64_t task, int64_t worker) {
+    const Chunk chunk = describe(task / splits);
+    PartialRows& partial = partials.Get(splits == 1 ? worker : task, p, plan.chunk_rows);
+    workers.Get(worker, p, plan.chunk_rows).Attend(chunk, Share(TilesOf(chunk.keys), task % splits, splits), partial);
+    if (splits == 1) WriteOutputs(p, chunk, partial);
+  });
+  if (splits == 1) return;
+  threads.ForEach(chunks, [&](int64_t index, int64_t) {
+    const Chunk chunk = describe(index);
+    PartialRows& whole = partials[index * splits];
+    for (int64_t split = 1; split < splits; ++split) whole.Absorb(partials[index * splits + split], chunk.rows.size());
+    WriteOutputs(p, chunk, whole);
+  });
+}
+
+}  // namespace
+}  // namespace jaxflash::cpu

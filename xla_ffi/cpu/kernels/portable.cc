@@ -1,0 +1,5 @@
+// The kernels for any processor, on vectors of 128 bits: NEON on Arm, SSE2 on x86.
+#include "cpu/kernels/backward.h"
+#include "cpu/kernels/forward.h"
+
+const jaxflash::cpu::Kernels jaxflash::cpu::kPortable = {Forward, Backward};

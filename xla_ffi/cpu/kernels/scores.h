@@ -1,0 +1,98 @@
+// What the options do to one row of a tile's scores. Both passes call this code, so they agree bit for bit.
+//
+// A row always has kTileKeys lanes. Those past the end of a short tile hold stale numbers until they are hidden.
+#pragma once
+
+#include "cpu/kernels/functions.h"
+#include "cpu/kernels/tiles.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+// Also gives the derivative of each capped score, if `slopes` is not null.
+inline void Softcap(float cap, float* scores, float* slopes) {
+  for (int i = 0; i < kTileKeys; i += kLanes) {
+    const Floats ratio = Tanh(Load(scores + i) / cap);
+    Store(scores + i, cap * ratio);
+    if (slopes) Store(slopes + i, (1 - ratio) * (1 + ratio));
+  }
+}
+
+inline void AddBias(const Problem& p, const Row& row, Range keys, float* scores) {
+  WithType(p.bias, p.bias_layout.dtype, [&](auto* bias) {
+    bias += row.bias_offset;
+    if (p.bias_layout.key_stride) {
+      for (int i = 0; i < keys.size(); i += kLanes)
+        Store(scores + i, Load(scores + i) + Read(bias + keys.begin + i, keys.size() - i));
+    } else {
+      const float constant = Read(bias, 1)[0];
+      for (int i = 0; i < kTileKeys; i += kLanes) Store(scores + i, Load(scores + i) + constant);
+    }
+  });
+}
+
+inline void SubtractAlibi(float slope, const Row& row, Range keys, float* scores) {
+  const Ints distances = LaneNumbers() + int32_t(keys.begin - row.position);
+  for (int i = 0; i < kTileKeys; i += kLanes)
+    Store(scores + i, Load(scores + i) - slope * Abs(__builtin_convertvector(distances + i, Floats)));
+}
+
+// Replaces scores rather than adding to them, so that a hidden NaN goes too.
+inline void Hide(const Row& row, Range keys, float* scores) {
+  const Floats hidden = Splat(-kInfinity);
+  const Range visible = row.keys & keys;
+  if (visible.size() < kTileKeys) {
+    const Ints lanes = LaneNumbers() - int32_t(visible.begin - keys.begin);
+    const uint32_t count = std::max<int64_t>(visible.size(), 0);
+    for (int i = 0; i < kTileKeys; i += kLanes) Store(scores + i, Words(lanes + i) < count ? Load(scores + i) : hidden);
+  }
+  if (row.mask) {
+    for (int i = 0; i < keys.size(); i += kLanes) {
+      const Words mask = Widen(LoadUpTo<Bytes>(row.mask + keys.begin + i, keys.size() - i));
+      Store(scores + i, mask == 0 ? hidden : Load(scores + i));
+    }
+  }
+  if (row.segments) {
+    for (int i = 0; i < keys.size(); i += kLanes) {
+      const Ints ids = LoadUpTo<Ints>(row.segments + keys.begin + i, keys.size() - i);
+      Store(scores + i, ids == row.segment ? Load(scores + i) : hidden);
+    }
+  }
+}
+
+// Turns a block's scaled products of queries and keys into its scores. `cap_slopes` may be null.
+__attribute__((noinline)) void ApplyOptions(const Problem& p, const Chunk& chunk, Range block, Range keys, View scores,
+                                            const View* cap_slopes) {
+  const bool all_visible = keys.size() == kTileKeys && chunk.common_keys.Contains(keys);
+  if (all_visible && !p.softcap && !p.bias && !p.alibi_slopes) return;
+  for (int64_t i = 0; i < block.size(); ++i) {
+    const Row& row = chunk.rows[block.begin + i];
+    if (p.softcap) Softcap(p.softcap, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
+    if (p.bias) AddBias(p, row, keys, scores[i]);
+    if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], row, keys, scores[i]);
+    if (!all_visible) Hide(row, keys, scores[i]);
+  }
+}
+
+// The pattern of jaxflash/dropout.py, for one row of a tile.
+class Dropout {
+ public:
+  Dropout(const Problem& p, const Row& row, Range keys) : threshold_(p.dropout_threshold) {
+    const uint32_t* seeds = p.dropout_seeds + 4 * row.head;
+    query_hash_ = Mix((row.query + seeds[2]) ^ seeds[0]);
+    key_seed_ = seeds[1];
+    first_key_ = keys.begin + seeds[3];
+  }
+
+  // Zeroes the dropped ones among the lanes from `lane` on.
+  JAXFLASH_INLINE Floats Apply(Floats x, int lane) const {
+    const Words keys = Words(LaneNumbers()) + (first_key_ + lane);
+    return Mix(query_hash_ + Mix(keys ^ key_seed_)) >= threshold_ ? x : Floats{};
+  }
+
+ private:
+  uint32_t threshold_, query_hash_, key_seed_, first_key_;
+};
+
+}  // namespace
+}  // namespace jaxflash::cpu

@@ -1,0 +1,95 @@
+// The XLA FFI handlers of the CPU backend, and the choice of instruction set.
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "call.h"
+#include "cpu/kernels.h"
+
+namespace jaxflash::cpu {
+namespace {
+
+// Waking a thread takes about as long as this many multiply-adds.
+constexpr double kWorkPerThread = 1 << 20;
+// Reading a key costs as much as multiplying it with this many rows.
+constexpr double kRowsPerRead = 16;
+
+struct InstructionSet {
+  const char* name;
+  const Kernels& kernels;
+  bool supported;
+};
+
+// Fastest first.
+const auto& InstructionSets() {
+  static const InstructionSet sets[] = {
+#ifdef __x86_64__
+      {"avx512", kAvx512,
+       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl")},
+      // Every processor with these two has F16C as well, which older compilers cannot ask about.
+      {"avx2", kAvx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#endif
+      {"portable", kPortable, true},
+  };
+  return sets;
+}
+
+// An exported program may name an instruction set that this processor lacks. It then gets the fastest.
+const Kernels& ChooseKernels(const ffi::Dictionary& attributes) {
+  const auto name = Attribute<std::string_view>(attributes, "instruction_set");
+  const InstructionSet* chosen = nullptr;
+  for (const InstructionSet& set : InstructionSets())
+    if (set.supported && (!chosen || set.name == name)) chosen = &set;
+  return chosen->kernels;
+}
+
+Threads ChooseThreads(const Problem& p, ffi::ThreadPool& pool, const ffi::Dictionary& attributes) {
+  int64_t count = Attribute<int64_t>(attributes, "threads");
+  if (count <= 0) {
+    const double work = (RowsPerUnit(p) + kRowsPerRead) * Units(p) * p.keys * (p.head_size + p.value_size);
+    count = std::max(1.0, std::min<double>(work / kWorkPerThread, pool.num_threads()));
+  }
+  return Threads(count, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); });
+}
+
+ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  return Guarded([&] {
+    const ForwardProblem problem = Call(arguments, results, attributes).Forward();
+    ChooseKernels(attributes).forward(problem, ChooseThreads(problem, pool, attributes));
+  });
+}
+
+ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                    ffi::Dictionary attributes) {
+  return Guarded([&] {
+    const BackwardProblem problem = Call(arguments, results, attributes).Backward();
+    ChooseKernels(attributes).backward(problem, ChooseThreads(problem, pool, attributes));
+  });
+}
+
+auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
+
+XLA_FFI_DEFINE_HANDLER(kForwardHandler, Forward, Binding());
+XLA_FFI_DEFINE_HANDLER(kBackwardHandler, Backward, Binding());
+
+}  // namespace
+
+NB_MODULE(_cpu_ffi, module) {
+  module.def("handlers", [] {
+    nanobind::dict handlers;
+    handlers["jaxflash_cpu_forward"] = nanobind::capsule(reinterpret_cast<void*>(kForwardHandler));
+    handlers["jaxflash_cpu_backward"] = nanobind::capsule(reinterpret_cast<void*>(kBackwardHandler));
+    return handlers;
+  });
+  module.def("instruction_sets", [] {
+    nanobind::list names;
+    for (const InstructionSet& set : InstructionSets())
+      if (set.supported) names.append(set.name);
+    return names;
+  });
+}
+
+}  // namespace jaxflash::cpu

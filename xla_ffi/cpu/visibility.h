@@ -1,0 +1,68 @@
+// Which keys each query sees: the one owner of windows, offsets, lengths and segments, for both passes.
+//
+// A unit is one batch entry and one KV head. Its rows are the queries of all the heads in its group, token by token,
+// so that neighbouring rows see nearly the same keys and share each read of them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "problem.h"
+
+namespace jaxflash::cpu {
+
+struct Range {
+  int64_t begin = 0, end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  bool Contains(Range other) const { return begin <= other.begin && other.end <= end; }
+  Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+};
+
+struct Row {
+  Range keys;               // it sees none outside these
+  const uint8_t* mask;      // by key; null if the mask hides none of them
+  const int32_t* segments;  // by key; null if all of them belong to its segment
+  int32_t segment, query, position;
+  int64_t head;   // into [batch, heads]
+  int64_t index;  // into [batch, queries, heads]
+  int64_t bias_offset;
+};
+
+// Consecutive rows of one unit.
+struct Chunk {
+  int64_t batch, kv_head;
+  std::vector<Row> rows;
+  Range keys;         // no row sees any outside these
+  Range common_keys;  // every row sees all of these
+};
+
+inline int64_t Units(const Problem& p) { return p.batch * p.kv_heads; }
+inline int64_t RowsPerUnit(const Problem& p) { return p.queries * (p.heads / p.kv_heads); }
+
+class Visibility {
+ public:
+  explicit Visibility(const Problem& problem);
+
+  Chunk Describe(int64_t unit, Range rows) const;
+
+ private:
+  struct Segment {
+    int32_t id;
+    bool scattered;  // whether other ids lie among its keys
+    Range keys;
+  };
+
+  std::vector<Segment> FindSegments(int64_t batch) const;
+  Row DescribeQuery(int64_t batch, int64_t query) const;
+
+  const Problem& p_;
+  std::vector<std::vector<Segment>> segments_;  // for each batch entry, by id
+};
+
+// The next rows, from `first` on and at most `limit`, that are worth multiplying with these keys. Empty if none is.
+Range NextBlock(const Chunk& chunk, Range keys, int64_t first, int64_t limit);
+
+}  // namespace jaxflash::cpu
