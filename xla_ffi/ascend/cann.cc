@@ -1,0 +1,73 @@
+#include "cann.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <vector>
+
+namespace jaxflash::ascend {
+namespace {
+
+// jax_plugins/jaxflash_ascend.py looks for the runtime in the same way.
+void* Open(const char* library) {
+  const char* folder = std::getenv("JAXFLASH_CANN_PATH");
+  const std::string path = folder && *folder ? std::string(folder) + "/" + library : library;
+  return dlopen(path.c_str(), RTLD_LAZY);
+}
+
+template <typename Signature>
+bool Resolve(const std::vector<void*>& libraries, acl::Function<Signature>& function) {
+  for (void* library : libraries)
+    if ((function.address = reinterpret_cast<Signature*>(dlsym(library, function.name)))) return true;
+  return false;
+}
+
+std::vector<void*> OpenLibraries() {
+  std::vector<void*> libraries;
+  for (const char* name : {"libascendcl.so", "libnnopbase.so"}) {
+    libraries.push_back(Open(name));
+    if (!libraries.back()) throw std::runtime_error(std::string("CANN did not load: ") + dlerror());
+  }
+  // Releases keep the operators either in the first of these or in the other two.
+  for (const char* name : {"libopapi.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so"})
+    if (void* library = Open(name)) libraries.push_back(library);
+  return libraries;
+}
+
+Cann Load() {
+  const std::vector<void*> libraries = OpenLibraries();
+  Cann loaded;
+#define JAXFLASH_REQUIRE(symbol, ...) \
+  if (!Resolve(libraries, loaded.symbol)) throw std::runtime_error("this installation of CANN has no " #symbol);
+#define JAXFLASH_LOOK_FOR(symbol, ...) Resolve(libraries, loaded.symbol);
+  JAXFLASH_ACL_RUNTIME(JAXFLASH_REQUIRE)
+  JAXFLASH_ACL_DESCRIPTORS(JAXFLASH_REQUIRE)
+  JAXFLASH_ACL_OPTIONAL(JAXFLASH_LOOK_FOR)
+
+  // Another library in the process may have come first, and may still be using CANN at exit: so no aclFinalize.
+  const acl::Status status = loaded.aclInit.address(nullptr);
+  if (status != acl::kSuccess && status != acl::kAlreadyInitialized)
+    Fail(loaded, "aclInit failed with status " + std::to_string(status));
+  uint32_t count = 0;
+  Check(loaded, loaded.aclrtGetDeviceCount, &count);
+  if (count == 0) throw std::runtime_error("CANN finds no NPU");
+  loaded.device_count = count;
+  const char* chip = loaded.aclrtGetSocName.address();
+  if (!chip) Fail(loaded, "aclrtGetSocName failed");
+  loaded.chip = chip;
+  return loaded;
+}
+
+}  // namespace
+
+const Cann& cann() {
+  static const Cann& loaded = *new Cann(Load());  // never destroyed, since arrays may outlive the statics
+  return loaded;
+}
+
+void Fail(const acl::Functions& functions, const std::string& failure) {
+  const char* message = functions.aclGetRecentErrMsg.address();
+  throw std::runtime_error(message && *message ? failure + ": " + message : failure);
+}
+
+}  // namespace jaxflash::ascend
