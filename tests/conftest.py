@@ -1,0 +1,59 @@
+"""The devices, options and fixtures that all tests share."""
+
+import os
+
+# Set before the libraries load. Test processes run side by side, so none may take every core or the whole GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+from contract import support
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default=",".join(support.IMPLEMENTATIONS), help="implementations to test, as a,b")
+    parser.addoption("--random-cases", type=int, default=14, help="how many calls the property test draws")
+
+
+def pytest_configure(config):
+    unknown = set(config.getoption("backends").split(",")) - set(support.IMPLEMENTATIONS)
+    if unknown:
+        raise pytest.UsageError(f"--backends got {sorted(unknown)}; expected some of {support.IMPLEMENTATIONS}")
+    if config.getoption("markexpr").startswith("memcheck"):
+        # Inside XLA's memory pool, a stray access is invisible to compute-sanitizer.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+
+
+def pytest_generate_tests(metafunc):
+    chosen_by_test = any("implementation" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "implementation" in metafunc.fixturenames and not chosen_by_test:
+        metafunc.parametrize("implementation", metafunc.config.getoption("backends").split(","), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name != "contract" or "implementation" not in item.fixturenames:
+            continue
+        implementation = item.callspec.params["implementation"]
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))  # one at a time, in one process's memory pool
+            if not support.runs_on_gpu(implementation):
+                item.add_marker(pytest.mark.slow)
+        elif support.is_emulated(implementation) and not item.get_closest_marker("essential"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def implementation(request):
+    """The name of each implementation in turn, with the device that it runs on as JAX's default."""
+    name = request.param
+    if name.startswith("cuda") and not support.has_nvidia_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if name == "ascend":
+        request.getfixturevalue("ascend_stand_in")
+    with jax.default_device(support.device(name)):
+        yield name

@@ -1,0 +1,1 @@
+"""The one suite that every implementation runs, through the public API."""

@@ -1,0 +1,46 @@
+"""Where each implementation runs in the tests, and what it refuses by design."""
+
+import functools
+
+import jax
+
+IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "reference")
+
+# A call with one of these features must raise. Every other call must be served.
+REFUSED = {
+    "ascend": {"softcap", "alibi_slopes", "dropout_rate", "paged_attention", "d_bias", "d_scale", "d_lse"},
+}
+
+
+def features(call):
+    """The names by which `REFUSED` knows a call: its function, arguments, dtype and gradients."""
+    found = {call.function, call.dtype.name, *call.arguments, *(f"d_{name}" for name in call.wanted)}
+    if call.d_lse is not None:
+        found.add("d_lse")
+    return found
+
+
+def refused(implementation, call):
+    return REFUSED.get(implementation, set()) & features(call)
+
+
+@functools.cache
+def _gpu():
+    return jax.devices()[0] if jax.default_backend() == "gpu" else None
+
+
+def has_nvidia_gpu():
+    return _gpu() is not None and "cuda" in _gpu().client.platform_version.lower()
+
+
+def runs_on_gpu(implementation):
+    return implementation in ("cuda", "cuda_sm80", "pallas") and _gpu() is not None
+
+
+def is_emulated(implementation):
+    """Whether XLA has to compile the whole algorithm for the CPU, which takes seconds for each call."""
+    return implementation in ("pallas", "reference") and not runs_on_gpu(implementation)
+
+
+def device(implementation):
+    return _gpu() if runs_on_gpu(implementation) else jax.devices("cpu")[0]
