@@ -5,6 +5,7 @@ from jaxflash.autodiff import remat_policy
 from jaxflash.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
 from jaxflash.merging import merge
+from jaxflash.ring import from_zigzag, ring_attention, to_zigzag
 
 __all__ = [
     "Explanation",
@@ -12,7 +13,10 @@ __all__ = [
     "attention",
     "attention_varlen",
     "explain",
+    "from_zigzag",
     "merge",
     "paged_attention",
     "remat_policy",
+    "ring_attention",
+    "to_zigzag",
 ]

@@ -1,0 +1,80 @@
+"""The public function, and the checks of its arguments."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash import arguments, checks, meshes, operands
+from jaxflash.arguments import Arrays
+from jaxflash.options import Options, describe
+from jaxflash.ring import passes
+from jaxflash.ring.schedule import Ring
+from jaxflash.spec import MAX_TOKENS
+
+_CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    layout: Literal["contiguous", "zigzag"] = "contiguous",
+    **options: Any,
+) -> Any:
+    """`attention` inside `shard_map`, on a sequence that is split over `axis_name`.
+
+    Keys and values travel round the devices while the kernel runs, so that each needs memory only for its own shard.
+
+    Args:
+        query: this device's shard, `[..., T, N, D]`.
+        key: `[..., S, K, D]`.
+        value: `[..., S, K, Dv]`.
+        axis_name: the mesh axis, or a tuple of axes, that the tokens are split over.
+        layout: "contiguous", or "zigzag" for tokens that went through `to_zigzag`, which balances causal work.
+        **options: those of `attention` but `bias`, `mask`, `align` and `query_offset`. Positions and lengths count
+            in the whole sequence, and `segment_ids` are split like the tokens. The rest are the same on all devices
+            of the ring, `dropout_rng` included.
+
+    Returns:
+        This device's shard of `out` `[..., T, N, Dv]`, or of `(out, L)` with L float32 `[..., T, N]`.
+    """
+    for name in ("bias", "mask", "align", "query_offset"):
+        if name in options:
+            raise TypeError(f"ring_attention does not take {name}")
+    if not isinstance(layout, str) or layout not in _CHUNKS_PER_DEVICE:
+        raise ValueError(f"layout must be 'contiguous' or 'zigzag', but got {describe(layout)}")
+    try:
+        jax.lax.axis_size(axis_name)
+    except (NameError, TypeError) as error:
+        raise ValueError(
+            f"axis_name must name an axis of an enclosing shard_map or pmap, but got {describe(axis_name)}"
+        ) from error
+    return _ring_attention(*arguments.parse(query, key, value, **options), axis_name, _CHUNKS_PER_DEVICE[layout])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunks: int) -> Any:
+    for ids in arrays.segment_ids or ():
+        # `attention` renumbers wider ids, which devices could not do alike.
+        if np.issubdtype(ids.dtype, np.integer) and not np.can_cast(ids.dtype, np.int32):
+            raise TypeError(f"segment_ids must fit int32 in ring_attention, but got {describe(ids)}")
+    spec, call = operands.dense(options, arrays)
+    devices = jax.lax.axis_size(axis_name)
+    queries, keys = call.query.shape[-3], call.key.shape[-3]
+    for name, tokens in (("query", queries), ("key", keys)):
+        checks.at_most(name, devices * tokens, MAX_TOKENS, "tokens in the whole ring")
+        if tokens % chunks:
+            raise ValueError(f"layout='zigzag' needs an even number of tokens on each device, but {name} has {tokens}")
+    ring = Ring(axis_name, devices, chunks, queries // chunks, keys // chunks, spec.left, spec.right)
+
+    # Outside the custom rule, so that autodiff sums the gradients of what the devices share.
+    call, _ = meshes.vary_alike((call, jax.lax.axis_index(axis_name)))
+    result = passes.attend(ring, spec, call)
+    out, lse = jax.tree.map(lambda array: array[0], result) if arrays.query.ndim == 3 else result
+    return (out, lse) if options.return_residual else out
