@@ -1,0 +1,46 @@
+"""Pallas-Triton kernels: compiled on AMD and NVIDIA GPUs, interpreted elsewhere.
+
+JAX plans to remove Pallas-Triton, so nothing imports it until `refusal` has found it.
+"""
+
+import importlib
+
+import jax
+
+from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+_TRITON = "jax.experimental.pallas.triton"
+_TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")
+
+
+def _has_triton() -> bool:
+    try:
+        triton = importlib.import_module(_TRITON)
+    except ImportError:
+        return False
+    return all(hasattr(triton, name) for name in _TRITON_NAMES)
+
+
+def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
+    if not _has_triton():
+        return (
+            f"JAX {jax.__version__} lacks Pallas-Triton ({_TRITON}), which the kernels for AMD GPUs need; "
+            "install a JAX that has it, such as 0.11.2"
+        )
+    return None
+
+
+def kernel(spec: Spec, operands: Operands) -> str:
+    return "pallas_flash" if operands.page_table is None else "pallas_flash_after_gather"
+
+
+def forward(spec: Spec, operands: Operands) -> Outputs:
+    from jaxflash.backends.pallas import forward_pass
+
+    return forward_pass.run(spec, operands)
+
+
+def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    from jaxflash.backends.pallas import backward_pass
+
+    return backward_pass.run(spec, operands, outputs, cotangents, wanted)

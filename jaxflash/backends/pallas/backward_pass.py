@@ -1,0 +1,72 @@
+"""The backward pass: per-query terms in plain JAX, then only the kernels whose gradients are wanted."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.backends.pallas import backward_kernels, layout
+from jaxflash.backends.pallas.program import Plan
+from jaxflash.backends.pallas.scores import LOWEST, units
+from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+
+def _row_dot(operands: Operands, out: jax.Array, d_out: jax.Array) -> jax.Array:
+    """`rowsum(dO * O)` as `[B, T, N]`. The cotangent of a padded query may hold anything."""
+    dot = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1)
+    real = layout.real_tokens(out.shape[1], operands.query_lengths, operands.query_segments)
+    return dot if real is None else jnp.where(real[..., None], dot, 0)
+
+
+def _sink_probabilities(sinks: jax.Array, outputs: Outputs) -> jax.Array:
+    sinks = sinks[:, None]
+    shifted = sinks if outputs.row_max is None else sinks - outputs.row_max
+    return jnp.where(sinks == -jnp.inf, 0, jnp.exp(shifted - outputs.lse))
+
+
+def _rows(spec: Spec, operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array) -> backward_kernels.Rows:
+    real = layout.real_tokens(d_out.shape[1], operands.query_lengths, operands.query_segments)
+    if real is not None:
+        delta = jnp.where(real[..., None], delta, 0)
+    lse = jnp.maximum(outputs.lse * units(spec, operands).per_nat, LOWEST)
+    statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, lse, outputs.row_max))
+    return backward_kernels.Rows(d_out, *statistics)
+
+
+def _sum_to(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x.sum([axis for axis, size in enumerate(shape) if size != x.shape[axis]], keepdims=True)
+
+
+def run(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    batch_shape = operands.query.shape[:-3]
+    flat = layout.prepare(spec, operands)
+    outputs, (d_out, d_lse) = jax.tree.map(lambda x: layout.merge_batch(x, len(batch_shape)), (outputs, cotangents))
+    plan = partial(Plan.of, spec=spec, operands=flat, batch_shape=batch_shape)
+
+    # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
+    row_dot = _row_dot(flat, outputs.out, d_out)
+    d_lse = jnp.zeros_like(row_dot) if d_lse is None else jnp.where(outputs.lse == -jnp.inf, 0, d_lse)
+    delta = row_dot - d_lse
+    rows = _rows(spec, flat, outputs, d_out, delta)
+    d_sink_rows = 0 if flat.sinks is None else -_sink_probabilities(flat.sinks, outputs) * delta
+
+    found: dict[str, Any] = {}
+    if wanted.query or wanted.scale:
+        found["query"], found["scale"] = backward_kernels.query_and_scale(
+            plan("dq"), flat, rows, wanted.query, wanted.scale
+        )
+    if wanted.key or wanted.value:
+        found["key"], found["value"] = backward_kernels.key_and_value(plan("dkv"), flat, rows, wanted.key, wanted.value)
+    if wanted.sinks:
+        found["sinks"] = jnp.sum(d_sink_rows, axis=1)
+    if wanted.bias:
+        assert operands.bias is not None
+        if operands.bias.shape[-1] > 1:
+            d_bias = backward_kernels.bias(plan("dbias"), flat, rows)
+        else:
+            # Adding one number to all of a row's logits, sink included, moves L by as much and changes nothing else.
+            per_row = (d_lse - d_sink_rows).swapaxes(1, 2)
+            d_bias = per_row.reshape(*batch_shape, *per_row.shape[1:], 1)
+        found["bias"] = _sum_to(d_bias, operands.bias.shape)
+    return Gradients(**{name: x.reshape(getattr(operands, name).shape) for name, x in found.items() if x is not None})

@@ -1,0 +1,74 @@
+"""The forward kernel: an online softmax that starts from the sink."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash.backends.pallas import layout, tiles
+from jaxflash.backends.pallas.program import Plan, Ref, Tokens, query_grid, query_program, store
+from jaxflash.backends.pallas.ranges import Integer
+from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp2, keep_scale, matmul, units
+from jaxflash.spec import Operands, Outputs, Spec
+
+
+class _Softmax(NamedTuple):
+    """Each query's running state. Weights are relative to its maximum so far."""
+
+    row_max: jax.Array
+    weight_sum: jax.Array
+    weighted_values: jax.Array
+
+
+def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> None:
+    program, kv_head, head = query_program(plan, refs, range_table)
+    queries, unit = program.held, units(plan.spec, refs)
+    query = queries.load(refs.query, head)
+
+    def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
+        block = Block(program, queries, keys, head, is_edge)
+        scores, _ = block.scores(query, keys.load(refs.key, kv_head))
+        row_max = jnp.maximum(state.row_max, scores.max(axis=1) * unit.before)
+        weights = exp2(plan, (scores * unit.before - row_max[:, None]) * unit.after)
+        decay = exp2(plan, (state.row_max - row_max) * unit.after)
+        decayed_values = state.weighted_values * decay[:, None]
+        new_values = matmul(plan, drop(weights, block.keeps()), keys.load(refs.value, kv_head))
+        return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values)
+
+    rows = plan.tiles.queries
+    sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[program.batch, head]
+    initial = _Softmax(
+        row_max=jnp.full(rows, jnp.maximum(sink * unit.per_nat, LOWEST), jnp.float32),
+        weight_sum=jnp.full(rows, sink != -np.inf, jnp.float32),
+        weighted_values=jnp.zeros((rows, tiles.padded(refs.value.shape[-1])), jnp.float32),
+    )
+    state = program.walk(step, initial)
+
+    normaliser = keep_scale(plan.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
+    queries.store(results.out, head, state.weighted_values * normaliser[:, None])
+    if results.lse is None:
+        return
+    # Where the sink is still the maximum, use it as given: a change of units would round or overflow it.
+    row_max = jnp.where(state.row_max == initial.row_max, jnp.maximum(sink, LOWEST), state.row_max / unit.per_nat)
+    log_sum, index = jnp.log(state.weight_sum), (program.batch, queries.span, head)
+    if results.row_max is None:
+        store(results.lse, index, row_max + log_sum, queries.in_bounds)
+    else:
+        store(results.lse, index, log_sum, queries.in_bounds)
+        store(results.row_max, index, row_max, queries.in_bounds)
+
+
+def _result_shapes(spec: Spec, operands: Operands) -> Outputs:
+    rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
+    out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype)
+    shapes: list[Ref] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
+    return Outputs(*shapes)
+
+
+def run(spec: Spec, operands: Operands) -> Outputs:
+    batch_shape = operands.query.shape[:-3]
+    flat = layout.prepare(spec, operands)
+    plan = Plan.of("forward", spec, flat, batch_shape)
+    outputs = plan.launch(_kernel, query_grid(plan, flat), _result_shapes(spec, flat), flat)
+    return jax.tree.map(lambda x: x.reshape(*batch_shape, *x.shape[1:]), outputs)

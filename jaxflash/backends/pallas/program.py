@@ -1,0 +1,208 @@
+"""What every kernel shares: its launch, and one program's view of the arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from jaxflash.backends.pallas import ranges, tiles
+from jaxflash.backends.pallas.ranges import Carry, Integer, divide
+from jaxflash.backends.pallas.target import Target, detect
+from jaxflash.spec import Operands, Spec
+
+Ref = Any  # a Pallas reference to a whole array
+
+
+def all_of(*masks: jax.Array | None) -> jax.Array | None:
+    """The conjunction of masks, where None stands for all true."""
+    present = [mask for mask in masks if mask is not None]
+    return reduce(jnp.logical_and, present) if present else None
+
+
+def outer_mask(rows: jax.Array | None, columns: jax.Array | None) -> jax.Array | None:
+    return all_of(None if rows is None else rows[:, None], None if columns is None else columns[None, :])
+
+
+def _view(ref: Ref, index: tuple[Any, ...]) -> Ref:
+    # Under a mask, the interpreter fails on an index that is a Python integer.
+    return ref.at[tuple(np.int32(at) if isinstance(at, int) else at for at in index)]
+
+
+def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array | None) -> jax.Array:
+    """Reads zeros, and no memory, where the mask is false."""
+    return ref[index] if mask is None else triton.load(_view(ref, index), mask=mask, other=np.zeros((), ref.dtype))
+
+
+def store(ref: Ref, index: tuple[Any, ...], value: jax.Array, mask: jax.Array | None) -> None:
+    if mask is None:
+        ref[index] = value.astype(ref.dtype)
+    else:
+        triton.store(_view(ref, index), value.astype(ref.dtype), mask=mask)
+
+
+class Tokens(NamedTuple):
+    """A tile of queries or of keys. Masks are None where all of it passes."""
+
+    batch: Integer
+    span: pl.Slice
+    indices: jax.Array
+    positions: jax.Array
+    segments: jax.Array | None
+    in_bounds: jax.Array | None
+    is_real: jax.Array | None  # in bounds, and not padding
+
+    def _rows(self, ref: Ref, head: Integer, rows: jax.Array | None) -> tuple[tuple[Any, ...], jax.Array | None]:
+        size = ref.shape[-1]
+        width = tiles.padded(size)
+        columns = None if width == size else lax.iota(jnp.int32, width) < size
+        return (self.batch, self.span, head, pl.ds(0, width)), outer_mask(rows, columns)
+
+    def load(self, ref: Ref, head: Integer) -> jax.Array:
+        """One head's rows of a `[B, tokens, heads, size]` array. Padding may hold NaN, so it reads as zero."""
+        return load(ref, *self._rows(ref, head, self.is_real))
+
+    def store(self, ref: Ref, head: Integer, value: jax.Array) -> None:
+        index, mask = self._rows(ref, head, self.in_bounds)
+        store(ref, index, value, mask)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a kernel is specialised on, beyond its arrays' shapes."""
+
+    spec: Spec
+    target: Target
+    kernel: tiles.Kernel
+    tiles: tiles.Tiles
+    batch_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, kernel: tiles.Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Plan":
+        target = detect(spec.platform)
+        return cls(spec, target, kernel, tiles.choose(target, kernel, operands), batch_shape)
+
+    @property
+    def holds_queries(self) -> bool:
+        """Whether a program holds queries and walks over keys. The side that it holds gives the rows of its scores."""
+        return self.kernel in ("forward", "dq")
+
+    def launch(
+        self, body: Callable[..., None], grid: tuple[int, ...], results: Any, operands: Operands, *more: Any
+    ) -> Any:
+        """Runs `body(plan, operands, range_table, *more, results)` on references, once for each point of the grid."""
+        table = ranges.segment_ranges(self.spec, operands, self.tiles, self.holds_queries)
+        (values,) = pl.pallas_call(
+            partial(body, self),
+            out_shape=(results,),
+            grid=grid,
+            interpret=self.target is Target.INTERPRETER,
+            compiler_params=triton.CompilerParams(num_warps=self.tiles.warps, num_stages=self.tiles.stages),
+            name=f"jaxflash_{self.kernel}",
+        )(operands, table, *more)
+        return values
+
+
+def query_grid(plan: Plan, operands: Operands) -> tuple[int, int, int]:
+    """A program for each head, tile of queries and batch entry. `query_program` finds its place there."""
+    batch, queries, heads, _ = operands.query.shape
+    return heads, pl.cdiv(queries, plan.tiles.queries), batch
+
+
+def spread_heads(program: Integer, kv_heads: int, per_kv_head: int) -> tuple[Integer, Integer]:
+    """The KV head of a program, and its number among `kv_heads * per_kv_head`.
+
+    AMD deals consecutive programs to eight dies, each with its own cache: this order keeps a KV head on few of them.
+    """
+    member, kv_head = divide(program, kv_heads)
+    return kv_head, kv_head * per_kv_head + member
+
+
+class Program:
+    """One program's batch entry, the tile that it holds, and its walk over the tiles opposite."""
+
+    def __init__(self, plan: Plan, refs: Operands, range_table: Ref | None, batch: Integer, tile: Integer) -> None:
+        self.plan, self.refs, self.batch = plan, refs, batch
+        self._query_length = self._length(refs.query, refs.query_lengths)
+        self._key_length = self._length(refs.key, refs.key_lengths)
+        self.held = self.queries(tile) if plan.holds_queries else self.keys(tile)
+        if range_table is None:
+            self.range = self._band_range(tile)
+        else:
+            self.range = ranges.Range(*(range_table[batch, tile, field] for field in range(4)))
+
+    def _length(self, array: Ref, lengths: Ref | None) -> Integer:
+        return np.int32(array.shape[1]) if lengths is None else lengths[self.batch]
+
+    def _offset(self, span: pl.Slice | None = None) -> Integer:
+        offsets = self.refs.offsets
+        if offsets is None:
+            return np.int32(self.plan.spec.offset)
+        return offsets[self.batch, 0 if offsets.shape[1] == 1 else span]
+
+    def _band_range(self, tile: Integer) -> ranges.Range:
+        spec, sizes, offset = self.plan.spec, self.plan.tiles, self._offset()
+        queries, keys = (sizes.queries, self._query_length), (sizes.keys, self._key_length)
+        if self.plan.holds_queries:
+            held, other, before, after = queries, keys, spec.left, spec.right
+        else:
+            held, other, before, after, offset = keys, queries, spec.right, spec.left, -offset
+        low = None if before is None else offset - before
+        high = None if after is None else offset + after
+        return ranges.band_range(tile * held[0], *held, *other, low, high)
+
+    def _tokens(self, tile: Integer, size: int, array: Ref, lengths: Ref, segment_ids: Ref, is_edge: bool) -> Tokens:
+        start, count = tile * size, array.shape[1]
+        span, indices = pl.ds(start, size), start + lax.iota(jnp.int32, size)
+        if not is_edge:
+            return Tokens(self.batch, span, indices, indices, None, None, None)
+        segments = None
+        is_real = in_bounds = indices < count if count % size else None
+        if segment_ids is not None:
+            segments = segment_ids[self.batch, span]
+            is_real = segments >= 0
+        elif lengths is not None:
+            is_real = indices < lengths[self.batch]
+        return Tokens(self.batch, span, indices, indices, segments, in_bounds, is_real)
+
+    def queries(self, tile: Integer, is_edge: bool = True) -> Tokens:
+        refs = self.refs
+        tokens = self._tokens(
+            tile, self.plan.tiles.queries, refs.query, refs.query_lengths, refs.query_segments, is_edge
+        )
+        return tokens._replace(positions=tokens.indices + self._offset(tokens.span))
+
+    def keys(self, tile: Integer, is_edge: bool = True) -> Tokens:
+        refs = self.refs
+        return self._tokens(tile, self.plan.tiles.keys, refs.key, refs.key_lengths, refs.key_segments, is_edge)
+
+    def walk(self, step: Callable[[Tokens, bool, Integer, Carry], Carry], carry: Carry, repeats: int = 1) -> Carry:
+        """Folds `step(tokens, is_edge, repeat, carry)` over the visible tiles opposite, each `repeats` times."""
+        spec, refs, sizes = self.plan.spec, self.refs, self.plan.tiles
+        opposite = self.keys if self.plan.holds_queries else self.queries
+
+        def visit(is_edge: bool, tile: Integer, repeat: Integer, carry: Carry) -> Carry:
+            return step(opposite(tile, is_edge), is_edge, repeat, carry)
+
+        queries, keys = refs.query.shape[1], refs.key.shape[1]
+        if queries >= sizes.queries and keys >= sizes.keys:
+            carry = ranges.walk_full(self.range, partial(visit, False), carry, repeats)
+        limits = (spec.left, spec.right, refs.query_lengths, refs.key_lengths, refs.query_segments)
+        if queries % sizes.queries or keys % sizes.keys or any(limit is not None for limit in limits):
+            carry = ranges.walk_edges(self.range, partial(visit, True), carry, repeats)
+        return carry
+
+
+def query_program(plan: Plan, refs: Operands, range_table: Ref | None) -> tuple[Program, Integer, Integer]:
+    """This program of a `query_grid`, with its KV head and its query head."""
+    heads, tile_count, _ = query_grid(plan, refs)
+    kv_heads = refs.key.shape[2]
+    # Under a causal mask the last queries have the most work, so they start first.
+    program = Program(plan, refs, range_table, pl.program_id(2), tile_count - 1 - pl.program_id(1))
+    return program, *spread_heads(pl.program_id(0), kv_heads, heads // kv_heads)

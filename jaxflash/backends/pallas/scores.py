@@ -1,0 +1,164 @@
+"""The arithmetic on one tile of scores, in either orientation, which the forward and backward kernels share."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import triton
+
+from jaxflash import dropout
+from jaxflash.backends.pallas.program import Plan, Program, Ref, Tokens, all_of, load, outer_mask
+from jaxflash.backends.pallas.ranges import Integer, divide
+from jaxflash.backends.pallas.target import Target
+from jaxflash.spec import Operands, Spec
+
+LOG2_E = math.log2(math.e)
+# Stands for the maximum of nothing. Unlike -inf it can be subtracted from a hidden score.
+LOWEST = np.finfo(np.float32).min
+
+
+class Units(NamedTuple):
+    """A weight is `exp2((score * before - maximum) * after)`. One of the two factors is 1, and costs nothing."""
+
+    is_fused: bool  # scores are the bare products q.k, and one multiply-add scales and shifts them
+    before: float
+    after: float
+
+    @property
+    def per_nat(self) -> float:
+        """Converts a natural logit into the units of `maximum`."""
+        return LOG2_E / self.after
+
+
+def units(spec: Spec, operands: Operands) -> Units:
+    extras = (spec.softcap, operands.bias, operands.alibi_slopes, operands.scale)
+    # Fusing needs a positive float32 factor to commute with the maximum and keep -inf, and costs a little accuracy.
+    if all(extra is None for extra in extras) and spec.scale > 1e-30 and operands.query.dtype != jnp.float32:
+        return Units(True, spec.scale * LOG2_E, 1.0)
+    return Units(False, 1.0, LOG2_E)
+
+
+def exp2(plan: Plan, x: jax.Array) -> jax.Array:
+    if not plan.target.is_nvidia:
+        return jnp.exp2(x)
+    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
+    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return triton.elementwise_inline_asm(
+        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[result]
+    )[0]
+
+
+def matmul(plan: Plan, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
+    """`a @ b` or `a @ b.T` in float32, with `a` first rounded to the dtype of `b`."""
+    a = a.astype(b.dtype)
+    precision: Any = lax.Precision.DEFAULT
+    if plan.target is Target.INTERPRETER:
+        a, b, precision = a.astype(jnp.float32), b.astype(jnp.float32), lax.Precision.HIGHEST
+    elif b.dtype == jnp.float32:
+        presets = lax.DotAlgorithmPreset
+        precision = presets.BF16_BF16_F32_X6 if plan.spec.highest_precision else presets.BF16_BF16_F32_X3
+    dimensions = (((1,), (int(transpose_b),)), ((), ()))
+    return lax.dot_general(a, b, dimensions, precision=precision, preferred_element_type=jnp.float32)
+
+
+def scale_of(program: Program, head: Integer) -> Any:
+    scale, traced = program.plan.spec.scale, program.refs.scale
+    return scale if traced is None else traced[program.batch, head] * scale
+
+
+def batch_coordinates(batch: Integer, shape: tuple[int, ...]) -> list[Integer]:
+    coordinates = []
+    for size in reversed(shape[1:]):
+        batch, coordinate = divide(batch, size)
+        coordinates.append(coordinate)
+    return [batch, *reversed(coordinates)]
+
+
+class Block(NamedTuple):
+    """Where a tile of queries meets a tile of keys, for one head. Only at an edge can positions hide a pair."""
+
+    program: Program
+    queries: Tokens
+    keys: Tokens
+    head: Integer
+    is_edge: bool
+
+    def by_query(self, x: Any) -> Any:
+        """Broadcasts one value per query against the scores. None stays None."""
+        return None if x is None else lax.expand_dims(x, [int(self.program.plan.holds_queries)])
+
+    def by_key(self, x: Any) -> Any:
+        return None if x is None else lax.expand_dims(x, [int(not self.program.plan.holds_queries)])
+
+    def products(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+        """The dot product of each query's row with each key's, oriented like the scores."""
+        plan = self.program.plan
+        rows, columns = (per_query, per_key) if plan.holds_queries else (per_key, per_query)
+        return matmul(plan, rows, columns, transpose_b=True)
+
+    def _load_broadcast(self, ref: Ref) -> jax.Array:
+        """This block of a bias or mask, without expanding the axes that broadcast."""
+        plan = self.program.plan
+        coordinates = (*batch_coordinates(self.program.batch, plan.batch_shape), self.head)
+        leading = [0 if size == 1 else at for at, size in zip(coordinates, ref.shape[:-2], strict=True)]
+        query_bounds, key_bounds = (self.queries.in_bounds, self.keys.in_bounds) if self.is_edge else (None, None)
+        match ref.shape[-2:]:
+            case (1, 1):
+                return ref[(*leading, 0, 0)]
+            case (1, _):
+                return self.by_key(load(ref, (*leading, 0, self.keys.span), key_bounds))
+            case (_, 1):
+                return self.by_query(load(ref, (*leading, self.queries.span, 0), query_bounds))
+        block = load(ref, (*leading, self.queries.span, self.keys.span), outer_mask(query_bounds, key_bounds))
+        return block if plan.holds_queries else block.T
+
+    def _visible(self) -> jax.Array | None:
+        spec, mask, queries, keys = self.program.plan.spec, self.program.refs.mask, self.queries, self.keys
+        conditions = [] if mask is None else [self._load_broadcast(mask).astype(bool)]
+        if self.is_edge:
+            if queries.segments is None:
+                conditions += [self.by_query(queries.is_real), self.by_key(keys.is_real)]
+            else:
+                conditions.append(self.by_query(queries.segments) == self.by_key(keys.segments))
+            if spec.left is not None:
+                conditions.append(self.by_key(keys.positions) >= self.by_query(queries.positions - spec.left))
+            if spec.right is not None:
+                conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + spec.right))
+        return all_of(*conditions)
+
+    def scores(self, query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The scores, -inf where hidden, and the slope of the soft cap if there is one. See `Units`."""
+        program, refs, spec = self.program, self.program.refs, self.program.plan.spec
+        scores, cap_slope = self.products(query, key), None
+        if spec.softcap is not None:
+            squashed = jnp.tanh(scores * (scale_of(program, self.head) / spec.softcap))
+            scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
+        elif not units(spec, refs).is_fused:
+            scores *= scale_of(program, self.head)
+        if refs.bias is not None:
+            scores += self._load_broadcast(refs.bias).astype(jnp.float32)
+        if refs.alibi_slopes is not None:
+            distance = jnp.abs(self.by_query(self.queries.positions) - self.by_key(self.keys.positions))
+            scores -= refs.alibi_slopes[program.batch, self.head] * distance.astype(jnp.float32)
+        visible = self._visible()
+        return scores if visible is None else jnp.where(visible, scores, np.float32(-np.inf)), cap_slope
+
+    def keeps(self) -> jax.Array | None:
+        """Which pairs survive dropout, or None without it."""
+        seeds = self.program.refs.dropout_seeds
+        if seeds is None:
+            return None
+        words = tuple(seeds[self.program.batch, self.head, word] for word in range(4))
+        i, j = self.queries.indices.astype(jnp.uint32), self.keys.indices.astype(jnp.uint32)
+        return dropout.keeps(words, self.by_query(i), self.by_key(j), self.program.plan.spec.dropout_rate)
+
+
+def drop(x: jax.Array, keeps: jax.Array | None) -> jax.Array:
+    return x if keeps is None else jnp.where(keeps, x, np.float32(0))
+
+
+def keep_scale(spec: Spec) -> float:
+    return 1 / (1 - spec.dropout_rate)
