@@ -22,7 +22,7 @@ from jaxflash.backends.pallas.program import (
     store,
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
-from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, exp2, keep_scale, matmul, scale_of, units
+from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, keep_scale, matmul, scale_of, units, weigh
 from jaxflash.spec import Operands
 
 
@@ -65,7 +65,7 @@ def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _R
     scores, cap_slope = block.scores(query, key)
     if rows.row_max is not None:
         scores -= block.by_query(rows.row_max)
-    probabilities = exp2(plan, (scores * unit.before - block.by_query(rows.lse)) * unit.after)
+    probabilities = weigh(plan, unit, scores, block.by_query(rows.lse))
     return _Recomputed(block, probabilities, cap_slope, block.keeps())
 
 

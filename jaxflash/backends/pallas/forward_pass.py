@@ -9,7 +9,7 @@ import numpy as np
 from jaxflash.backends.pallas import layout, tiles
 from jaxflash.backends.pallas.program import Plan, Ref, Tokens, query_grid, query_program, store
 from jaxflash.backends.pallas.ranges import Integer
-from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp2, keep_scale, matmul, units
+from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp2, keep_scale, matmul, units, weigh
 from jaxflash.spec import Operands, Outputs, Spec
 
 
@@ -30,7 +30,7 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
         block = Block(program, queries, keys, head, is_edge)
         scores, _ = block.scores(query, keys.load(refs.key, kv_head))
         row_max = jnp.maximum(state.row_max, scores.max(axis=1) * unit.before)
-        weights = exp2(plan, (scores * unit.before - row_max[:, None]) * unit.after)
+        weights = weigh(plan, unit, scores, row_max[:, None])
         decay = exp2(plan, (state.row_max - row_max) * unit.after)
         decayed_values = state.weighted_values * decay[:, None]
         new_values = matmul(plan, drop(weights, block.keeps()), keys.load(refs.value, kv_head))

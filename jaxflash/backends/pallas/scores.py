@@ -41,14 +41,27 @@ def units(spec: Spec, operands: Operands) -> Units:
     return Units(False, 1.0, LOG2_E)
 
 
-def exp2(plan: Plan, x: jax.Array) -> jax.Array:
-    if not plan.target.is_nvidia:
-        return jnp.exp2(x)
-    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
-    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+def _ptx(code: str, *arguments: jax.Array) -> jax.Array:
+    """Applies PTX to each element of float32 arrays of one shape. `$0` is the result."""
+    result = jax.ShapeDtypeStruct(arguments[0].shape, jnp.float32)
+    constraints = ",".join(["=f", *"f" * len(arguments)])
     return triton.elementwise_inline_asm(
-        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[result]
+        code, args=arguments, constraints=constraints, pack=1, result_shape_dtypes=[result]
     )[0]
+
+
+def exp2(plan: Plan, x: jax.Array) -> jax.Array:
+    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
+    return _ptx("ex2.approx.ftz.f32 $0, $1;", x) if plan.target.is_nvidia else jnp.exp2(x)
+
+
+def weigh(plan: Plan, unit: Units, scores: jax.Array, maximum: jax.Array) -> jax.Array:
+    """The exponentials of the scores, relative to a maximum that broadcasts against them."""
+    if unit.is_fused and plan.target.is_nvidia:
+        # XLA never contracts a product and a sum by itself.
+        factor, shift = jnp.full_like(scores, unit.before), jnp.broadcast_to(maximum, scores.shape)
+        return exp2(plan, _ptx("{ .reg .f32 t; neg.f32 t, $3; fma.rn.f32 $0, $1, $2, t; }", scores, factor, shift))
+    return exp2(plan, (scores * unit.before - maximum) * unit.after)
 
 
 def matmul(plan: Plan, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
