@@ -50,7 +50,8 @@ def _describe(name, got, exact, allowed):
     excess = np.max(np.nan_to_num(error, posinf=0) / np.maximum(allowed, UNDERFLOW))
     return (
         f"{name}{list(got.shape)}: {is_bad.mean():.2%} bad within [{box}], {np.isnan(got).sum()} NaN, up to "
-        f"{excess:.3g}x allowed, first at {list(first)} is {got[first]:.5g} for {exact[first]:.5g}"
+        f"{excess:.3g}x allowed, first at {list(first)} is {got[first]:.4g} for {exact[first]:.4g}, "
+        f"off by {error[first]:.2g}"
     )
 
 

@@ -81,6 +81,11 @@ def _sum_to(shape, array):
     return array.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
 
 
+def _product(left, right):
+    """`left @ right`. For one row NumPy would sum in lanes, which rounds several times less than jnp's product."""
+    return (left.repeat(2, -2) @ right)[..., :1, :] if left.shape[-2] == 1 else left @ right
+
+
 class Attention:
     """One evaluation: exact by default, and with a `dtype`, rounded wherever plain jnp attention in it rounds.
 
@@ -97,7 +102,7 @@ class Attention:
         self.keep = self.real(1) if keep is None else keep.astype(self.real)
         self._softmax(self._scores(geometry))
         self.weights = self._round(self.probs * self.keep)
-        self.out = self.weights @ self.value
+        self.out = _product(self.weights, self.value)
 
     def _load(self, array):
         array = np.asarray(array).astype(self.real)
@@ -110,7 +115,7 @@ class Attention:
         return array if self.dtype is None else array.astype(dtype or self.dtype).astype(self.real)
 
     def _scores(self, geometry):
-        self.dots = self.query @ self.key.mT
+        self.dots = _product(self.query, self.key.mT)
         scores, self.cap_slope = self.scale * self.dots, self.real(1)
         if softcap := self.arguments.get("softcap"):
             capped = np.tanh(scores / softcap)

@@ -29,7 +29,7 @@ def test_gradients_match_finite_differences():
 @pytest.mark.parametrize(("dtype", "by_norm"), [(BF16, False), (FP32, False), (FP32, True)])
 def test_rule_notices_one_key_too_few(dtype, by_norm):
     right, wrong = (
-        Expected(dense(400, dtype=dtype, local_window_size=(left, 0), sinks=True, return_residual=True))
+        Expected(dense(400, batch=(1,), dtype=dtype, local_window_size=(left, 0), sinks=True, return_residual=True))
         for left in (300, 299)
     )
     for name in ("out", "lse", "d_query", "d_key", "d_value"):
@@ -39,6 +39,8 @@ def test_rule_notices_one_key_too_few(dtype, by_norm):
 
 
 @pytest.mark.parametrize("name", ["d_sinks", "d_scale"])
-def test_rule_notices_a_halved_sum(name):
-    expected = Expected(dense(270, is_causal=True, sinks=True, scale=np.array(0.125, FP32)))
-    assert expected.fault(name, np.asarray(expected.exact[name] / 2, FP32), by_norm=False)
+def test_rule_notices_a_missing_batch_entry(name):
+    call = dense(270, is_causal=True, sinks=True, scale=np.array(0.125, FP32))
+    expected = Expected(call)
+    call.d_out[1] = 0
+    assert expected.fault(name, np.asarray(Expected(call).exact[name], FP32), by_norm=False)

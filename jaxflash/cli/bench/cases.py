@@ -1,0 +1,100 @@
+"""The calls that `jaxflash bench` times."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    tokens: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str = "bfloat16"
+    causal: bool = True
+    window: int | None = None  # how many keys a query sees, its own included
+    documents: int | None = None  # of random lengths, packed into a batch of one and told apart by segment ids
+    bias: bool = False  # [1, N, T, S], with its gradient
+    decode: bool = False  # one query at the end of the keys; forward only
+
+    # These change how jaxflash alone is called. Its peers do the same attention without them.
+    sinks: bool = False
+    varlen: bool = False  # the batch goes to `attention_varlen` as one packed array
+    page_size: int | None = None
+    reproducible: bool = False
+    control: bool = False  # whether to time jaxflash without them too
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.decode else self.tokens
+
+    def __str__(self) -> str:
+        features = {
+            "one query": self.decode,
+            "causal": self.causal,
+            f"window {self.window}": self.window,
+            f"{self.documents} documents": self.documents,
+            "bias": self.bias,
+            "sinks": self.sinks,
+            "varlen": self.varlen,
+            f"pages of {self.page_size}": self.page_size,
+            "reproducible": self.reproducible,
+        }
+        size = f"{self.batch} x {self.tokens} tokens, {self.heads}/{self.kv_heads} heads of {self.head_size}"
+        return ", ".join([size, self.dtype, *(text for text, is_on in features.items() if is_on)])
+
+
+GPU = [
+    Case("oss-tp1", 1, 8192, 64, 8, 64, sinks=True),
+    Case("oss-tp8", 1, 8192, 8, 1, 64, sinks=True),
+    Case("oss-window", 1, 8192, 64, 8, 64, sinks=True, window=128),
+    Case("oss-packed", 8, 8192, 64, 8, 64, sinks=True, varlen=True),
+    Case("llama", 2, 8192, 32, 8, 128),
+    Case("long", 1, 32768, 16, 4, 128),
+    Case("full-64", 2, 8192, 32, 32, 64, causal=False),
+    Case("full-128", 2, 8192, 16, 16, 128, causal=False),
+    Case("gpt2", 16, 1024, 12, 12, 64),
+    Case("d256", 2, 8192, 8, 8, 256),
+    Case("packed", 1, 32768, 32, 8, 128, documents=16),
+    Case("bias", 4, 2048, 16, 16, 64, causal=False, bias=True),
+    Case("fp32", 4, 2048, 16, 16, 64, "float32"),
+    Case("decode", 32, 8192, 32, 8, 128, causal=False, decode=True),
+    Case("decode-1", 1, 131072, 64, 8, 64, causal=False, decode=True),
+]
+
+CPU = [
+    Case("cpu-gpt2", 2, 1024, 12, 12, 64, "float32"),
+    Case("cpu-oss", 1, 4096, 8, 1, 64, "float32"),
+    Case("cpu-llama", 1, 2048, 8, 2, 128, "float32"),
+]
+
+SWEEP = [
+    *(
+        Case(f"tokens-{tokens}-d{size}", max(1, 16384 // tokens), tokens, 16, 4, size)
+        for size in (64, 128)
+        for tokens in (512, 1500, 4097, 20000, 65536)
+    ),
+    *(
+        Case(f"noncausal-{tokens}-d{size}", 16384 // tokens, tokens, 16, 4, size, causal=False)
+        for size in (64, 128)
+        for tokens in (512, 3000)
+    ),
+    *(
+        Case(f"group-{group}-d{size}", 2, 4096, 4 * group, 4, size)
+        for group, size in ((1, 128), (2, 64), (3, 64), (5, 128), (7, 128), (8, 64))
+    ),
+    *(
+        Case(f"window-{window}-d{size}", 1, 16384, 32, 8, size, window=window)
+        for window, size in ((128, 128), (256, 64), (512, 64), (1024, 128), (4096, 64), (4096, 128))
+    ),
+    *(Case(f"documents-64-d{size}", 1, 16384, 16, 4, size, documents=64) for size in (64, 128)),
+    Case("cost-sinks", 1, 8192, 64, 8, 64, sinks=True, control=True),
+    Case("cost-reproducible-d64", 1, 8192, 64, 8, 64, reproducible=True, control=True),
+    Case("cost-reproducible-d128", 2, 8192, 32, 8, 128, reproducible=True, control=True),
+    Case("cost-pages-16", 32, 8192, 32, 8, 128, causal=False, decode=True, page_size=16, control=True),
+    *(
+        Case(f"decode-window-{keys}", 8, keys, 64, 8, 64, decode=True, window=128, sinks=True)
+        for keys in (1024, 131072)
+    ),
+]

@@ -1,0 +1,161 @@
+"""How each library is called on a case."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxflash
+from jaxflash.cli import machine
+from jaxflash.cli.bench import workload
+from jaxflash.cli.bench.cases import Case
+from jaxflash.cli.bench.workload import Inputs
+
+OURS = "jaxflash"
+CONTROL = "control"
+Attend = Callable[[Inputs], Any]
+
+
+class Unsupported(Exception):
+    """The library has no way to run this case."""
+
+
+def _require(condition: bool, lacking: str) -> None:
+    if not condition:
+        raise Unsupported(lacking)
+
+
+def _qkv(inputs: Inputs) -> list[Any]:
+    return [inputs["query"], inputs["key"], inputs["value"]]
+
+
+def _unbatched(inputs: Inputs) -> list[Any]:
+    return [array.reshape(-1, *array.shape[2:]) for array in _qkv(inputs)]
+
+
+def _jaxflash(case: Case, implementation: str | None) -> Attend:
+    def attend(inputs: Inputs) -> jax.Array:
+        query, key, value = _qkv(inputs)
+        options = workload.masking(case) | {"implementation": implementation}
+        if case.sinks:
+            options["sinks"] = inputs["sinks"]
+        if case.page_size:
+            keys, values = (array.reshape(-1, case.page_size, *array.shape[2:]) for array in (key, value))
+            return jaxflash.paged_attention(query, keys, values, inputs["page_table"], inputs["lengths"], **options)
+        options["reproducible"] = case.reproducible
+        if case.varlen:
+            query, key, value = _unbatched(inputs)
+            out = jaxflash.attention_varlen(query, key, value, inputs["starts"], **options)
+            return out.reshape(inputs["query"].shape)
+        if case.decode and case.causal:
+            options |= {"align": "bottom_right", "key_value_seq_lengths": inputs["lengths"]}
+        return jaxflash.attention(
+            query, key, value, inputs.get("bias"), segment_ids=inputs.get("segment_ids"), **options
+        )
+
+    return attend
+
+
+def _like_jax_nn(function: Callable[..., Any], case: Case, **options: Any) -> Attend:
+    def attend(inputs: Inputs) -> jax.Array:
+        ids = inputs.get("segment_ids")
+        mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
+        return function(*_qkv(inputs), inputs.get("bias"), mask, **workload.masking(case), **options)
+
+    return attend
+
+
+def _xla(case: Case) -> Attend:
+    return _like_jax_nn(jax.nn.dot_product_attention, case, implementation="xla")
+
+
+def _cudnn(case: Case) -> Attend:
+    _require(case.dtype != "float32", "float32")
+    if not case.documents:
+        return _like_jax_nn(jax.nn.dot_product_attention, case, implementation="cudnn")
+    # JAX has no public way to give cuDNN packed sequences.
+    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+
+    def attend(inputs: Inputs) -> jax.Array:
+        lengths, starts = inputs["lengths"][None], inputs["starts"][None]
+        return cudnn.dot_product_attention(
+            *_qkv(inputs),
+            q_seqlen=lengths,
+            kv_seqlen=lengths,
+            q_offsets=starts,
+            kv_offsets=starts,
+            scale=case.head_size**-0.5,
+            mask_type=cudnn.MaskType.PADDING_CAUSAL if case.causal else cudnn.MaskType.PADDING,
+            sliding_window_length=case.window,
+        )
+
+    return attend
+
+
+def _fa3(case: Case) -> Attend:
+    _require(case.head_size == 128, "head sizes other than 128, in its wheel")
+    _require(case.dtype != "float32" and not case.bias, "float32 or a bias")
+    fa3 = importlib.import_module("flash_attn3_jax")
+    options = {"is_causal": case.causal, "window_size": (case.window - 1, 0) if case.window else (-1, -1)}
+    if not case.documents:
+        return lambda inputs: fa3.flash_mha(*_qkv(inputs), **options)
+    longest = int(np.diff(workload.document_starts(case)).max())
+    options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+    return lambda inputs: fa3.flash_mha_varlen(*_unbatched(inputs), inputs["starts"], **options)[None]
+
+
+def _tokamax(case: Case) -> Attend:
+    _require(not case.documents, "packing, except as a dense mask")
+    # Left to itself it would fall back on quadratic attention.
+    kernels = ("mosaic", "triton") if machine.has_nvidia_gpu() else None
+    return _like_jax_nn(importlib.import_module("tokamax").dot_product_attention, case, implementation=kernels)
+
+
+def _pytorch(case: Case) -> Attend:
+    """Takes and gives torch tensors, `[B, N, T, D]`."""
+    _require(not (case.documents or case.window), "packing or windows, except as a dense mask")
+    fused = importlib.import_module("torch").nn.functional.scaled_dot_product_attention
+    options = {"is_causal": case.causal, "enable_gqa": case.heads != case.kv_heads}
+    return lambda inputs: fused(*_qkv(inputs), attn_mask=inputs.get("bias"), **options)
+
+
+PEERS = {"cudnn": _cudnn, "fa3": _fa3, "tokamax": _tokamax, "pytorch": _pytorch, "xla": _xla}
+
+
+@functools.cache
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def default_peers(case: Case) -> list[str]:
+    """The installed ones that suit the device. XLA's quadratic attention is left out where cuDNN serves."""
+    if machine.has_nvidia_gpu():
+        wanted = {"cudnn": True, "fa3": _installed("flash_attn3_jax"), "tokamax": _installed("tokamax")}
+        wanted["xla"] = case.dtype == "float32"
+    else:
+        wanted = {"pytorch": jax.default_backend() == "cpu" and _installed("torch"), "xla": True}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def attend(name: str, case: Case, implementation: str | None) -> Attend:
+    """A contender's function from inputs to the output. Raises `Unsupported`, or whatever importing it raises."""
+    if name == OURS:
+        return _jaxflash(case, implementation)
+    if name == CONTROL:
+        plain = dataclasses.replace(case, sinks=False, varlen=False, page_size=None, reproducible=False)
+        return _jaxflash(plain, implementation)
+    if name in machine.BACKENDS:
+        return _jaxflash(case, name)
+    _require(not (case.decode and case.causal), "bottom-right alignment")
+    return PEERS[name](case)
+
+
+def differentiated(name: str, case: Case) -> list[str]:
+    """The inputs whose gradients a contender computes."""
+    has_sinks = case.sinks and name not in (*PEERS, CONTROL)
+    return ["query", "key", "value", *["bias"] * case.bias, *["sinks"] * has_sinks]

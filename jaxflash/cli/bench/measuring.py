@@ -1,0 +1,208 @@
+"""Compiles every contender, compares their results, and times them in turn."""
+
+import contextlib
+import functools
+import math
+import os
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflash.cli import machine, terminal
+from jaxflash.cli.bench import contenders, workload
+from jaxflash.cli.bench.cases import Case
+from jaxflash.cli.bench.contenders import CONTROL, OURS
+from jaxflash.cli.bench.programs import JaxProgram, Program, Timer, TorchProgram
+from jaxflash.cli.bench.workload import Inputs
+
+_AGREEMENT = 2e-2  # norm(difference) / norm(result); two right bfloat16 kernels differ by about a quarter of it
+_LEAST_ROUNDS = 4
+_SAMPLE_SECONDS = 5e-3  # long enough that waiting for the device once does not count
+
+# On a GPU, dispatch would hide a call that these rates put under _SHORT_SECONDS, so such calls are chained.
+_OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _SHORT_SECONDS, _CHAIN = 6e14, 3e12, 1.5e-4, 8
+
+
+@dataclass
+class Measurement:
+    seconds: float | None = None  # the median for one call
+    temporary_bytes: int | None = None
+    difference: float | None = None  # from the first contender that ran, in the result where it is greatest
+    unsupported: str | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Row:
+    case: Case
+    passes: str
+    chain: int
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether jaxflash did not run, or someone's results differ from its own."""
+        differences = [measurement.difference or 0.0 for measurement in self.measurements.values()]
+        return self.measurements[OURS].seconds is None or not np.max(differences) <= _AGREEMENT
+
+    def teraflops(self, name: str) -> float | None:
+        seconds = self.measurements[name].seconds
+        return seconds and workload.operations(self.case, self.passes) / seconds / 1e12
+
+    def speedup(self, name: str) -> float | None:
+        """A contender's time over ours."""
+        theirs, ours = self.measurements[name].seconds, self.measurements[OURS].seconds
+        return theirs / ours if theirs and ours else None
+
+
+@contextlib.contextmanager
+def _recorded_in(measurement: Measurement) -> Iterator[None]:
+    """Lets the run go on when one contender cannot."""
+    try:
+        yield
+    except contenders.Unsupported as error:
+        measurement.unsupported = str(error)
+    except Exception as error:
+        measurement.failure = "out of memory" if "RESOURCE_EXHAUSTED" in str(error) else terminal.one_line(error)
+
+
+def _chain(case: Case, passes: str) -> int:
+    computing = workload.operations(case, passes) / _OPERATIONS_PER_SECOND
+    reading = workload.least_bytes(case, passes) / _BYTES_PER_SECOND
+    return _CHAIN if machine.has_gpu() and max(computing, reading) < _SHORT_SECONDS else 1
+
+
+def _differences(results: dict[str, jax.Array], expected: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def norm(array: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.sum(jnp.square(array)))
+
+    results, expected = jax.tree.map(lambda array: array.astype(jnp.float32), (results, expected))
+    # Where a result should be zero, rounding noise is measured against a small floor instead.
+    return {name: norm(results[name] - one) / (norm(one) + 1e-3 * one.size**0.5) for name, one in expected.items()}
+
+
+class _Race:
+    """One row's contenders, from compilation to timing."""
+
+    def __init__(self, case: Case, passes: str, names: Sequence[str], implementation: str | None) -> None:
+        self.row = Row(case, passes, _chain(case, passes), {name: Measurement() for name in names})
+        self._floats = workload.float_shapes(case)
+        self._programs: dict[str, Program] = {}
+        self.compilations: list[Any] = [self._compile_comparison]
+        for name in names:
+            # Libraries are imported here, on one thread.
+            with _recorded_in(self.row.measurements[name]):
+                attend = contenders.attend(name, case, implementation)
+                self.compilations.append(functools.partial(self._compile, name, attend))
+
+    def _differentiated(self, name: str) -> list[str]:
+        return contenders.differentiated(name, self.row.case) if self.row.passes == "both" else []
+
+    def _compile_comparison(self) -> None:
+        self._compared = {"out": self._floats["query"]} | {
+            name: self._floats[name] for name in self._differentiated(CONTROL)
+        }
+        self._differences = jax.jit(_differences).lower(self._compared, self._compared).compile()
+
+    def _compile(self, name: str, attend: contenders.Attend) -> None:
+        with _recorded_in(self.row.measurements[name]):
+            program: Program
+            if name == "pytorch":
+                program = TorchProgram(attend, self._differentiated(name))
+            else:
+                shapes = self._floats | workload.integers(self.row.case)
+                program = JaxProgram(attend, self._differentiated(name), shapes, self.row.chain)
+            self.row.measurements[name].temporary_bytes = program.temporary_bytes
+            self._programs[name] = program
+
+    def _compare(self, inputs: Inputs) -> list[str]:
+        """Returns the contenders that ran."""
+        if "sinks" in inputs:  # the peers have none
+            inputs = inputs | {"sinks": jax.device_put(np.full(inputs["sinks"].shape, -np.inf, np.float32))}
+        ran: list[str] = []
+        for name in filter(self._programs.__contains__, self.row.measurements):
+            with _recorded_in(measurement := self.row.measurements[name]):
+                results = self._programs[name].results(inputs)
+                results = {result: results[result] for result in self._compared}
+                if not ran:
+                    expected = results
+                differences = jax.device_get(self._differences(results, expected))
+                worst = max(differences, key=lambda result: np.nan_to_num(differences[result], nan=np.inf))
+                measurement.difference = float(differences[worst])
+                ran.append(name)
+                if not measurement.difference <= _AGREEMENT:
+                    result = worst if worst == "out" else f"d_{worst}"
+                    measurement.failure = f"{result} differs from that of {ran[0]} by {measurement.difference:.2g}"
+        return ran
+
+    def run(self, inputs: Inputs, seconds: float) -> Row:
+        timers: dict[str, tuple[Timer, int]] = {}
+        for name in self._compare(inputs):
+            with _recorded_in(self.row.measurements[name]):
+                timer = self._programs[name].timer(inputs)
+                if machine.has_gpu():
+                    timer(1)  # loads the kernels and records the command buffers
+                timers[name] = timer, math.ceil(_SAMPLE_SECONDS / (timer(1) * self.row.chain))
+
+        samples: dict[str, list[float]] = {name: [] for name in timers}
+        order, rounds, end = list(timers), 0, time.perf_counter() + seconds
+        while order and (rounds < _LEAST_ROUNDS or time.perf_counter() < end):
+            for name in order:
+                timer, launches = timers[name]
+                with _recorded_in(self.row.measurements[name]):
+                    samples[name].append(timer(launches))
+            order, rounds = [*order[1:], order[0]], rounds + 1  # so that nobody always runs first
+        for name, times in samples.items():
+            self.row.measurements[name].seconds = statistics.median(times) if times else None
+        return self.row
+
+
+def measure(
+    cases: Sequence[Case],
+    passes: Sequence[str],
+    seconds: float,
+    peers: Sequence[str] | None = None,
+    implementation: str | None = None,
+) -> Iterator[Row]:
+    """Times each case in each of `passes` for about `seconds`. Everything is compiled before anything is timed."""
+    races: dict[Case, list[_Race]] = {}
+    for case in cases:
+        names = [OURS, *[CONTROL] * case.control, *(contenders.default_peers(case) if peers is None else peers)]
+        for one in passes:
+            if one == "forward" or not case.decode:
+                races.setdefault(case, []).append(_Race(case, one, names, implementation))
+    every_race = [race for of_case in races.values() for race in of_case]
+    key = jax.random.key(0, impl="rbg")  # much quicker to compile than the default generator
+
+    def compile_draw(case: Case) -> Any:
+        return jax.jit(functools.partial(workload.draw_floats, case)).lower(key).compile()
+
+    with terminal.progress() as progress:
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            # Backward passes take longest, so they start first.
+            ordered = sorted(every_race, key=lambda race: race.row.passes != "both")
+            jobs = [pool.submit(compilation) for race in ordered for compilation in race.compilations]
+            draws = {case: pool.submit(compile_draw, case) for case in races}
+            for job in progress.track(
+                as_completed([*jobs, *draws.values()]), len(jobs) + len(draws), description="compiling"
+            ):
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+        task = progress.add_task("", total=len(every_race))
+        for case, of_case in races.items():
+            inputs = draws[case].result()(key) | jax.device_put(workload.integers(case))
+            for race in of_case:
+                progress.update(task, description=f"timing {case.name}, {race.row.passes}")
+                yield race.run(inputs, seconds)
+                progress.advance(task)
+            del inputs

@@ -1,0 +1,118 @@
+"""Shows measurements as a table, as JSON and as a plot."""
+
+import dataclasses
+import importlib
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from jaxflash.cli import machine, terminal
+from jaxflash.cli.bench.contenders import CONTROL, OURS
+from jaxflash.cli.bench.measuring import Measurement, Row
+
+_TITLES = {"forward": "forward", "both": "forward + backward"}
+
+
+def _timed_peers(rows: Sequence[Row]) -> list[str]:
+    names = [name for row in rows for name, found in row.measurements.items() if not found.unsupported]
+    return [name for name in dict.fromkeys(names) if name != OURS]
+
+
+def _milliseconds(measurement: Measurement) -> Text:
+    if measurement.seconds is None:
+        return Text("failed", "red") if measurement.failure else Text("-")
+    milliseconds = measurement.seconds * 1e3
+    text = f"{milliseconds:.{max(0, 2 - math.floor(math.log10(milliseconds)))}f}"
+    return Text(f"{text}!", "red") if measurement.failure else Text(text)
+
+
+def _megabytes(measurement: Measurement) -> str:
+    return "-" if measurement.temporary_bytes is None else f"{measurement.temporary_bytes / 1e6:.1f}"
+
+
+def _peer_cells(row: Row, name: str) -> list[Text | str]:
+    if name not in row.measurements:
+        return ["-"] * 3
+    measurement, speedup = row.measurements[name], row.speedup(name)
+    ratio = (
+        Text(f"{speedup:.3g}x" if speedup >= 10 else f"{speedup:.2f}x", "green" if speedup >= 1 else "yellow")
+        if speedup
+        else "-"
+    )
+    return [_milliseconds(measurement), ratio, _megabytes(measurement)]
+
+
+def show(rows: Sequence[Row]) -> None:
+    if not rows:
+        return
+    peers = _timed_peers(rows)
+    table = terminal.table("case", "passes")
+    for heading in (
+        f"{OURS}\nms",
+        "TFLOP/s",
+        "MB",
+        *(text for name in peers for text in (f"{name}\nms", "ratio", "MB")),
+    ):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        ours, teraflops = row.measurements[OURS], row.teraflops(OURS)
+        cells = [_milliseconds(ours), f"{teraflops:.3g}" if teraflops else "-", _megabytes(ours)]
+        table.add_row(row.case.name, row.passes, *cells, *(cell for name in peers for cell in _peer_cells(row, name)))
+
+    console = terminal.console()
+    console.print(table)
+    console.print("\nms: median for one call. ratio: that time over jaxflash's. MB: temporary memory.", style="dim")
+    if CONTROL in peers:
+        console.print("control: jaxflash without the option whose cost the row shows.", style="dim")
+    failures: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for name, measurement in row.measurements.items():
+            if measurement.failure:
+                failures.setdefault((name, measurement.failure), []).append(f"{row.case.name} {row.passes}")
+    for (name, failure), places in failures.items():
+        console.print(f"{name} on {', '.join(places)}: {failure}", style="red", soft_wrap=True)
+
+
+def _record(row: Row) -> dict[str, Any]:
+    contenders = {}
+    for name, measurement in row.measurements.items():
+        values = dataclasses.asdict(measurement) | {"teraflops": row.teraflops(name), "ratio": row.speedup(name)}
+        contenders[name] = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in values.items()
+        }
+    return {"case": dataclasses.asdict(row.case), "passes": row.passes, "chain": row.chain, "contenders": contenders}
+
+
+def write_json(rows: Sequence[Row], path: Path) -> None:
+    results = {"device": machine.device_name(), "versions": machine.versions(), "rows": list(map(_record, rows))}
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    """A panel for each kind of pass, with a bar for how many times faster jaxflash is than each contender."""
+    peers = _timed_peers(rows)
+    cases = list(dict.fromkeys(row.case.name for row in rows))
+    passes = list(dict.fromkeys(row.passes for row in rows))
+    height = 1.6 + 0.16 * len(cases) * (len(peers) + 0.5)
+    figure = importlib.import_module("matplotlib.figure").Figure((5 * len(passes), height), layout="constrained")
+    thickness, legend = 0.8 / max(len(peers), 1), {}
+    for axes, one in zip(figure.subplots(1, len(passes), sharey=True, squeeze=False)[0], passes, strict=True):
+        for row in (row for row in rows if row.passes == one):
+            ratios = {name: ratio for name in peers if name in row.measurements and (ratio := row.speedup(name))}
+            for place, (name, ratio) in enumerate(ratios.items()):
+                position = cases.index(row.case.name) + (place - (len(ratios) - 1) / 2) * thickness
+                legend[name] = axes.barh(position, ratio, thickness, color=f"C{peers.index(name)}")
+                axes.bar_label(legend[name], fmt="%.2f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=_TITLES[one], xlabel="their time / jaxflash's time", ylim=(len(cases) - 0.5, -0.5))
+        axes.set_yticks(range(len(cases)), cases)
+        axes.margins(x=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=max(len(legend), 1), frameon=False)
+    figure.suptitle(f"jaxflash on {machine.device_name()}")
+    figure.savefig(path, dpi=130)
