@@ -1,6 +1,6 @@
 """Both passes round the ring, under one `jax.custom_vjp`.
 
-Plain autodiff would keep every block of keys that passed by. This keeps the output and L, and sends the keys round again.
+Plain autodiff would keep every block of keys that passed. This keeps the output and L, and sends the keys round again.
 """
 
 import dataclasses
