@@ -4,6 +4,7 @@ from jaxflash.api import attention, attention_varlen, paged_attention
 from jaxflash.autodiff import remat_policy
 from jaxflash.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
+from jaxflash.exporting import export_checks, load_kernels
 from jaxflash.merging import merge
 from jaxflash.ring import from_zigzag, ring_attention, to_zigzag
 
@@ -13,7 +14,9 @@ __all__ = [
     "attention",
     "attention_varlen",
     "explain",
+    "export_checks",
     "from_zigzag",
+    "load_kernels",
     "merge",
     "paged_attention",
     "remat_policy",

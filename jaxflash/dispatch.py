@@ -17,7 +17,7 @@ DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", ASCEND_PLATFORM: "as
 class _Implementation(NamedTuple):
     module: str
     platforms: tuple[str, ...] | None  # None stands for all
-    is_native: bool  # whether it is an FFI call, which `backends.ffi` can present for XLA to split
+    is_presentable: bool  # whether it calls through `backends.ffi`, which can present a call for XLA to split
 
 
 IMPLEMENTATIONS = {

@@ -45,7 +45,7 @@ def paged(options: Options, arrays: Arrays, page_table: jax.Array) -> tuple[Spec
     checks.at_most("page_table", keys, MAX_TOKENS, "tokens in a row")
 
     spec, operands = _prepare(options, arrays, keys, page_size)
-    key, value = (pages.reshape(*(1 for _ in batch), page_count * page_size, *pages.shape[2:]) for pages in arrays[1:3])
+    key, value = (jnp.expand_dims(jax.lax.collapse(pages, 0, 2), range(len(batch))) for pages in arrays[1:3])
     operands = operands._replace(key=key, value=value, page_table=int32(page_table))
     operands = constant(operands, "paged_attention is forward only: it cannot be differentiated")
     return spec, operands if batch else jax.tree.map(lambda array: array[None], operands)

@@ -4,9 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 
+from jaxflash import meshes
 from jaxflash.backends.protocol import Backend
 from jaxflash.spec import Gradients, Operands, Outputs, Spec, Wanted
+
+# Each takes the leaves of `(operands,)` or `(operands, outputs, cotangents)`, with that tree and a `Pass` as
+# parameters, and returns the leaves of its `Outputs` or `Gradients`. `jaxflash.primitives` gives them their rules.
+forward_p = Primitive("jaxflash_forward")
+backward_p = Primitive("jaxflash_backward")
 
 
 class Pass(NamedTuple):
@@ -18,6 +25,17 @@ class Pass(NamedTuple):
     def sums_bias(self) -> bool:
         """Whether it gives the gradient of the bias, which is a sum over the axes that the bias broadcasts on."""
         return self.is_backward and self.wanted is not None and self.wanted.bias
+
+    @property
+    def primitive(self) -> Primitive:
+        return backward_p if self.is_backward else forward_p
+
+    def bind(self, *arguments: Any) -> Any:
+        """Like `run`, but leaves the choice of a backend until lowering."""
+        arguments = meshes.vary_alike(arguments)
+        leaves, tree = jax.tree.flatten(arguments)
+        results = self.primitive.bind(*leaves, call=self, tree=tree)
+        return jax.tree.structure(self.result_types(jax.tree.map(jax.typeof, arguments[0]))).unflatten(results)
 
     def run(self, backend: Backend, operands: Operands, *saved: Any) -> Any:
         """Its `Outputs`, or from `saved` outputs and cotangents its `Gradients`, with no more than was asked for."""

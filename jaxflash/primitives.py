@@ -1,8 +1,4 @@
-"""The forward and backward primitives: their types, vmap, derivatives and pruning.
-
-Each takes the leaves of its arguments, `(operands,)` or `(operands, outputs, cotangents)`, with their tree as a
-parameter, and returns the leaves of its `Outputs` or `Gradients`.
-"""
+"""The forward and backward primitives, and their rules: types, vmap, derivatives and pruning."""
 
 import dataclasses
 import functools
@@ -11,21 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxflash import checks, dispatch, lowering, meshes
 from jaxflash.backends import reference
-from jaxflash.passes import Pass
+from jaxflash.passes import Pass, backward_p, forward_p
+from jaxflash.sharding import automatic
 from jaxflash.spec import MAX_TOKENS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
-
-forward_p = Primitive("jaxflash_forward")
-backward_p = Primitive("jaxflash_backward")
 
 
 def forward(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Outputs:
     """The forward pass. A forced implementation refuses it if it could not go on to give the `wanted` gradients."""
-    return _bind(Pass(spec, wanted if spec.implementation else None, is_backward=False), (operands,))
+    return Pass(spec, wanted if spec.implementation else None).bind(operands)
 
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
@@ -33,7 +27,7 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
     if not any(wanted):
         return Gradients()
     call = Pass(dataclasses.replace(spec, residuals=True), wanted, is_backward=True)
-    return _bind(call, (operands, outputs, cotangents))
+    return call.bind(operands, outputs, cotangents)
 
 
 def register_platform(platform: str) -> None:
@@ -42,21 +36,14 @@ def register_platform(platform: str) -> None:
         mlir.register_lowering(primitive, functools.partial(lowering.lower, platform=platform), platform=platform)
 
 
-def _bind(call: Pass, arguments: tuple[Any, ...]) -> Any:
-    arguments = meshes.vary_alike(arguments)
-    leaves, tree = jax.tree.flatten(arguments)
-    results = (backward_p if call.is_backward else forward_p).bind(*leaves, call=call, tree=tree)
-    return jax.tree.structure(call.result_types(jax.tree.map(jax.typeof, arguments[0]))).unflatten(results)
-
-
-def _evaluate(primitive: Primitive, *leaves: jax.Array, **parameters: Any) -> list[jax.Array]:
+def _evaluate(*leaves: jax.Array, **parameters: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
-        return _compiled(*leaves, primitive=primitive, **parameters)
+        return _compiled(*leaves, **parameters)
 
 
-@functools.partial(jax.jit, static_argnames=("primitive", "call", "tree"))
-def _compiled(*leaves: jax.Array, primitive: Primitive, call: Pass, tree: Any) -> list[jax.Array]:
-    return primitive.bind(*leaves, call=call, tree=tree)
+@functools.partial(jax.jit, static_argnames=("call", "tree"))
+def _compiled(*leaves: jax.Array, call: Pass, tree: Any) -> list[jax.Array]:
+    return call.primitive.bind(*leaves, call=call, tree=tree)
 
 
 def _types(*leaves: Any, call: Pass, tree: Any) -> list[Any]:
@@ -69,9 +56,8 @@ def _types(*leaves: Any, call: Pass, tree: Any) -> list[Any]:
 
 def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *, call: Pass, tree: Any) -> Any:
     """Adds a leading batch axis."""
-    primitive = backward_p if call.is_backward else forward_p
     if all(dim is None for dim in dims):
-        results = primitive.bind(*leaves, call=call, tree=tree)
+        results = call.primitive.bind(*leaves, call=call, tree=tree)
         return results, [None] * len(results)
 
     def spread(array: jax.Array) -> jax.Array:
@@ -87,7 +73,7 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
     shared = ["mask"] + ["bias"] * (not call.sums_bias) + ["key", "value"] * (operands.page_table is not None)
     kept = {name: getattr(operands, name) for name in shared}
     operands, *saved = jax.tree.map(spread, (operands._replace(**dict.fromkeys(shared)), *saved))
-    results = jax.tree.leaves(_bind(call, (operands._replace(**kept), *saved)))
+    results = jax.tree.leaves(call.bind(operands._replace(**kept), *saved))
     return results, [0] * len(results)
 
 
@@ -101,13 +87,13 @@ def _join_pools(spec: Spec, operands: Operands, spread: Any) -> Operands:
     checks.at_most("key_pages", pools * tokens, MAX_TOKENS, "tokens")
     pages = tokens // spec.page_size
     table = jnp.clip(table, 0, pages - 1) + pages * jax.lax.broadcasted_iota(jnp.int32, table.shape, 0)
-    key, value = (pool.reshape(1, *pool.shape[1:-3], pools * tokens, *pool.shape[-2:]) for pool in (key, value))
+    key, value = (jnp.expand_dims(jax.lax.collapse(pool, 0, -2), range(pool.ndim - 3)) for pool in (key, value))
     return operands._replace(key=key, value=value, page_table=table)
 
 
-def _jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: Any) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: Any) -> Any:
     """Only second derivatives get here. They take the reference's tangents, in quadratic memory."""
-    results = primitive.bind(*primals, call=call, tree=tree)
+    results = call.primitive.bind(*primals, call=call, tree=tree)
     moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     types = call.result_types(tree.unflatten(map(jax.typeof, primals))[0])
 
@@ -131,17 +117,18 @@ def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn |
     elif any(used[1:]):
         kept = list(equation.outvars)
     else:
-        call, kept = Pass(dataclasses.replace(call.spec, residuals=False), None, False), list(equation.outvars[:1])
+        call, kept = Pass(dataclasses.replace(call.spec, residuals=False)), list(equation.outvars[:1])
     return [True] * len(equation.invars), equation.replace(outvars=kept, params={**equation.params, "call": call})
 
 
 for _primitive in (forward_p, backward_p):
     _primitive.multiple_results = True
-    _primitive.def_impl(functools.partial(_evaluate, _primitive))
+    _primitive.def_impl(_evaluate)
     _primitive.def_abstract_eval(_types)
     batching.fancy_primitive_batchers[_primitive] = _vmap
-    ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
+    ad.primitive_jvps[_primitive] = _jvp
     partial_eval.dce_rules[_primitive] = _prune
     mlir.register_lowering(_primitive, lowering.lower)
+    automatic.require_devices(_primitive)
 for _platform in dispatch.DEFAULTS.keys() - {dispatch.ASCEND_PLATFORM}:
     register_platform(_platform)

@@ -4,6 +4,7 @@ Shapes below write the batch axes as `*B`. There is at least one, and every arra
 `s` are axes that may have size 1 instead of their full size.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -101,3 +102,16 @@ class Gradients(NamedTuple):
     bias: jax.Array | None = None
     sinks: jax.Array | None = None
     scale: jax.Array | None = None
+
+
+# Where the heads lie in each field of the tuples above that has any.
+HEAD_AXES = {
+    **dict.fromkeys(("sinks", "alibi_slopes", "scale", "lse", "row_max"), -1),
+    **dict.fromkeys(("query", "key", "value", "out", "dropout_seeds"), -2),
+    **dict.fromkeys(("bias", "mask"), -3),
+}
+
+
+def map_fields(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Like `jax.tree.map` over the tuples above, with each array's field name as a first argument."""
+    return jax.tree.map_with_path(lambda path, *arrays: function(path[-1].name, *arrays), tree, *others)

@@ -1,7 +1,8 @@
 // Reads a Problem out of an XLA FFI call. jaxflash/backends/ffi.py is the other end.
 //
-// A partitioned call shows its arrays in another shape over the same memory, and with fewer batch entries and heads.
-// So sizes that partitioning cannot change come as attributes, and the rest follow from leading axes and element counts.
+// A partitioned call (jaxflash/backends/presentation.py) shows its arrays in another shape over the same memory, and
+// with fewer batch entries and heads. So sizes that partitioning cannot change come as attributes, and the rest follow
+// from leading axes and element counts.
 #pragma once
 
 #include <array>
@@ -104,13 +105,19 @@ class Call {
 
   int64_t Integer(std::string_view name) const { return Attribute<int64_t>(attributes_, name); }
 
-  // The array's last two axes are queries and keys, and all between those and the batch axes are heads.
+  // A partitioned call shows each batch axis as two: [*shares of the batch, shares of the heads, *rest of the batch].
+  int64_t BatchSize(const Slot& slot, int64_t axis) const {
+    const auto shape = slot->dimensions();
+    return attributes_.contains("partitioned") ? shape[axis] * shape[Integer("batch_rank") + 1 + axis] : shape[axis];
+  }
+
+  // The array's last two axes are queries and keys, and whatever else is not batch is heads.
   Broadcast Layout(const Slot& slot, const Problem& problem) const {
     if (!slot) return {};
-    const auto shape = slot->dimensions(), full = arguments_[kQuery]->dimensions();
+    const auto shape = slot->dimensions();
     const int64_t rank = shape.size(), batch_rank = Integer("batch_rank");
-    int64_t heads = 1;
-    for (int64_t axis = batch_rank; axis < rank - 2; ++axis) heads *= shape[axis];
+    int64_t heads = slot->element_count() / (shape[rank - 1] * shape[rank - 2]);
+    for (int64_t axis = 0; axis < batch_rank; ++axis) heads /= BatchSize(slot, axis);
 
     int64_t dense = 1;
     const auto stride = [&](int64_t size, int64_t full_size) {
@@ -123,13 +130,13 @@ class Call {
     layout.query_stride = stride(shape[rank - 2], problem.queries);
     layout.head_stride = stride(heads, problem.heads);
     for (int64_t axis = batch_rank - 1; axis >= 0; --axis) {
-      const int64_t step = stride(shape[axis], full[axis]);
+      const int64_t full = BatchSize(arguments_[kQuery], axis), step = stride(BatchSize(slot, axis), full);
       auto& axes = layout.batch_axes;
-      if (full[axis] == 1) continue;
+      if (full == 1) continue;
       if (!axes.empty() && axes.back().size * axes.back().stride == step) {
-        axes.back().size *= full[axis];
+        axes.back().size *= full;
       } else {
-        axes.push_back({full[axis], step});
+        axes.push_back({full, step});
       }
     }
     layout.elements = dense;
@@ -141,7 +148,7 @@ class Call {
     const ffi::AnyBuffer& query = *arguments_[kQuery];
     Problem p{};
     p.batch = 1;
-    for (int64_t axis = Integer("batch_rank") - 1; axis >= 0; --axis) p.batch *= query.dimensions()[axis];
+    for (int64_t axis = Integer("batch_rank") - 1; axis >= 0; --axis) p.batch *= BatchSize(arguments_[kQuery], axis);
     p.queries = Integer("queries");
     p.keys = Integer("keys");
     p.head_size = Integer("head_size");

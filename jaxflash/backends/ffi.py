@@ -9,27 +9,33 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxflash import dropout
+from jaxflash.backends import presentation
 from jaxflash.spec import MAX_WINDOW, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 # Raised whenever this convention changes, so that a stale exported program is refused. Equal to kAbi in call.h.
 ABI = 1
+
+registered_targets: set[str] = set()
 
 
 def register(handlers: Mapping[str, Any], platform: str) -> None:
     """Makes an extension module's handlers known to XLA."""
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, platform=platform)
+        if target not in registered_targets:
+            jax.ffi.register_ffi_target_as_batch_partitionable(target)
+            registered_targets.add(target)
 
 
 def forward(target: str, spec: Spec, operands: Operands, *, scratch_bytes: int = 0, **attributes: Any) -> Outputs:
     """Calls a forward handler. It gets `scratch_bytes` for each batch entry and KV head, as one block."""
     rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
-    results = [
+    results: list[Any] = [
         jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype),
         rows if spec.residuals else None,
         rows if spec.residuals and operands.bias is not None else None,
     ]
-    return Outputs(*_call(target, spec, operands, (), results, scratch_bytes, attributes))
+    return _call(target, spec, (operands,), Outputs(*results), scratch_bytes, attributes)
 
 
 def backward(
@@ -45,14 +51,16 @@ def backward(
     **attributes: Any,
 ) -> Gradients:
     """Calls a backward handler, which must write every element of each wanted gradient."""
-    results = []
+    results: list[Any] = []
     for name, is_wanted in wanted._asdict().items():
         operand = getattr(operands, name)
         if is_wanted:
-            results.append(jax.ShapeDtypeStruct(operand.shape, bias_gradient_dtype if name == "bias" else operand.dtype))
+            results.append(
+                jax.ShapeDtypeStruct(operand.shape, bias_gradient_dtype if name == "bias" else operand.dtype)
+            )
         else:
             results.append(None)
-    return Gradients(*_call(target, spec, operands, (*outputs, *cotangents), results, scratch_bytes, attributes))
+    return _call(target, spec, (operands, outputs, cotangents), Gradients(*results), scratch_bytes, attributes)
 
 
 def _presence(slots: Sequence[Any]) -> np.int64:
@@ -62,39 +70,37 @@ def _presence(slots: Sequence[Any]) -> np.int64:
 def _call(
     target: str,
     spec: Spec,
-    operands: Operands,
-    saved: Sequence[jax.Array | None],
-    results: Sequence[jax.ShapeDtypeStruct | None],
+    arguments: tuple[Any, ...],
+    results: Any,
     scratch_bytes: int,
     attributes: Mapping[str, Any],
-) -> list[Any]:
+) -> Any:
+    operands = arguments[0]
     *batch, queries, heads, head_size = operands.query.shape
     keys, kv_heads = operands.key.shape[-3:-1]
     scratch = jax.ShapeDtypeStruct((*batch, kv_heads, scratch_bytes), jnp.uint8) if scratch_bytes else None
-    arguments, slots = [*operands, *saved], [*results, scratch]
-    call = jax.ffi.ffi_call(target, [slot for slot in slots if slot is not None])
-    returned = iter(
-        call(
-            *(argument for argument in arguments if argument is not None),
-            abi=np.int64(ABI),
-            arguments=_presence(arguments),
-            results=_presence(slots),
-            batch_rank=np.int64(len(batch)),
-            queries=np.int64(queries),
-            keys=np.int64(keys),
-            group=np.int64(heads // kv_heads),
-            head_size=np.int64(head_size),
-            value_size=np.int64(operands.value.shape[-1]),
-            page_size=np.int64(spec.page_size or 0),
-            left=np.int64(MAX_WINDOW if spec.left is None else spec.left),
-            right=np.int64(MAX_WINDOW if spec.right is None else spec.right),
-            offset=np.int64(spec.offset),
-            scale=np.float32(spec.scale),
-            softcap=np.float32(spec.softcap or 0),
-            dropout_threshold=np.int64(dropout.threshold(spec.dropout_rate)),
-            keep_scale=np.float32(1 / (1 - spec.dropout_rate)),
-            reproducible=np.int64(spec.reproducible),
-            **attributes,
-        )
+    attributes = dict(
+        abi=np.int64(ABI),
+        arguments=_presence([slot for group in arguments for slot in group]),
+        results=_presence([*results, scratch]),
+        batch_rank=np.int64(len(batch)),
+        queries=np.int64(queries),
+        keys=np.int64(keys),
+        group=np.int64(heads // kv_heads),
+        head_size=np.int64(head_size),
+        value_size=np.int64(operands.value.shape[-1]),
+        page_size=np.int64(spec.page_size or 0),
+        left=np.int64(MAX_WINDOW if spec.left is None else spec.left),
+        right=np.int64(MAX_WINDOW if spec.right is None else spec.right),
+        offset=np.int64(spec.offset),
+        scale=np.float32(spec.scale),
+        softcap=np.float32(spec.softcap or 0),
+        dropout_threshold=np.int64(dropout.threshold(spec.dropout_rate)),
+        keep_scale=np.float32(1 / (1 - spec.dropout_rate)),
+        reproducible=np.int64(spec.reproducible),
+        **attributes,
     )
-    return [None if result is None else next(returned) for result in results]
+    if spec.devices > 1:
+        return presentation.call(target, spec.devices, arguments, results, scratch_bytes, attributes)
+    shapes, tree = jax.tree.flatten((results, scratch))
+    return tree.unflatten(jax.ffi.ffi_call(target, shapes)(*jax.tree.leaves(arguments), **attributes))[0]
