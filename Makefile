@@ -1,0 +1,95 @@
+# Each target sets up what it needs. `make help` lists them.
+
+PYTHON ?= $(shell scripts/find-python 3.11+)
+# What to install JAX as, for example jax==0.10.2.
+JAX ?= jax
+WORKERS ?= $(shell cores=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); echo $$((cores < 16 ? cores : 16)))
+
+# CUDA 13 needs driver 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+CUDA_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# With no GPU the tests still compile the CUDA kernels.
+CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings>=13,<14" "nvidia-cuda-nvrtc>=13,<14"))
+
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+PYTEST := $(BIN)/pytest -q -n $(WORKERS)
+NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -name kernels -prune -o -type f -print)
+SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
+C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
+
+.PHONY: help demo test bench lint test-emulated test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
+.DELETE_ON_ERROR:
+
+help:
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 20
+
+demo: .venv/installed ## gpt-oss attention, forward and backward, on the best device here
+	$(BIN)/jaxflash demo
+
+test: .venv/extra-test ## the quick tests, on every backend that runs here
+	$(PYTEST)
+
+bench: .venv/installed ## timings beside the other attention libraries that are installed
+	$(BIN)/jaxflash bench
+
+lint: .venv/extra-test .venv/extra-lint ## ruff, mypy and clang-format
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+test-emulated: .venv/extra-test ## the rest of the shared suite on interpreted Pallas, the reference and the CPU
+	$(PYTEST) -m slow tests/contract tests/cli
+
+# From inside tests/, so that the wheel is imported and not the checkout.
+test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals, under its newest release
+	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) .
+
+test-package: build/wheel-3.11 build/wheel-3.13 ## sdist, wheels and a git URL, each installed afresh to run the demo
+	for version in 3.11 3.13; do \
+	  scripts/try-install "$$(scripts/find-python $$version)" file://$$(ls $(CURDIR)/build/wheel-$$version/*.whl) $(CUDA_EXTRA) || exit; \
+	done
+	scripts/try-install $(PYTHON) git+file://$(CURDIR) $(CUDA_EXTRA)
+
+test-smollm2: .venv/extra-test .venv/extra-examples ## real weights from the Hugging Face hub, against transformers
+	$(PIP) torch==2.13.0 transformers
+	$(BIN)/pytest -q -m slow tests/examples
+
+notebooks: .venv/extra-notebooks ## run the tutorials, and save them with their outputs
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute --inplace \
+	  --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600 notebooks/*.ipynb
+
+test-gpu-memory: .venv/extra-test ## a sample of the suite under compute-sanitizer; needs an NVIDIA GPU
+	compute-sanitizer --target-processes all --error-exitcode 1 $(PYTEST) -m memcheck --backends cuda,cuda_sm80 tests/contract
+
+clean: ## remove environments and build outputs
+	rm -rf .venv .venv-newest build dist
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error jaxflash needs Python 3.11 or later)) -m venv .venv
+
+.venv/installed: $(NATIVE_SOURCES) | $(BIN)/pip
+	@echo "Installing JAX and compiling jaxflash into .venv, which takes a few minutes the first time"
+	$(PIP) "$(JAX)" --editable ".$(CUDA_EXTRA:%=[%])"
+	@touch $@
+
+# Naming the installed package adds an extra without compiling anything again.
+.venv/extra-%: .venv/installed
+	$(PIP) "$(JAX)" "jaxflash[$*]" $(if $(filter test,$*),$(CUDA_COMPILER))
+	@touch $@
+
+build/sdist: $(SOURCES) | $(BIN)/pip
+	rm -rf $@
+	$(PIP) build
+	$(BIN)/python -m build --sdist --outdir $@
+
+build/wheel-%: build/sdist
+	rm -rf $@ $@-env
+	"$$(scripts/find-python $*)" -m venv $@-env
+	$@-env/bin/pip wheel --quiet --no-deps --wheel-dir $@ build/sdist/*.tar.gz
+
+.venv-newest/installed: build/wheel-3.13
+	"$$(scripts/find-python 3.13)" -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet "$$(ls $</*.whl)[test$(CUDA_EXTRA:%=,%)]" $(CUDA_COMPILER)
+	@touch $@
