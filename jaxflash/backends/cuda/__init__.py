@@ -1,0 +1,89 @@
+"""The NVIDIA backend: picks a kernel family, and compiles exactly the kernels that a call needs."""
+
+import functools
+import importlib
+import itertools
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.backends import ffi
+from jaxflash.backends.cuda import compiler, device, passes, sm90
+from jaxflash.spec import ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+# Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
+_HEAD_ALIGNMENT = 8
+
+
+def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
+    try:
+        architecture = device.architecture()
+        _register()
+    except LookupError as error:
+        return str(error)
+    except ImportError as error:
+        return f"jaxflash was built without its CUDA handlers ({error})"
+    if architecture < device.OLDEST_ARCHITECTURE:
+        return f"the CUDA kernels need an Ampere (sm_80) or newer GPU, and this is sm_{architecture}"
+    for name in ("bias", "mask"):
+        if _batch_runs(getattr(operands, name), operands.query) > passes.MAX_BATCH_AXES:
+            return f"{name} alternates between broadcast and full batch axes more than {passes.MAX_BATCH_AXES} times"
+    return compiler.unavailable()
+
+
+def kernel(spec: Spec, operands: Operands) -> str:
+    operands = _map_heads(_aligned_shape, operands)
+    return family(spec, operands, device.architecture()).kernel(spec, operands)
+
+
+def forward(spec: Spec, operands: Operands) -> Outputs:
+    _register()
+    architecture, aligned = device.architecture(), _map_heads(_align, operands)
+    launch = family(spec, aligned, architecture).forward(spec, aligned, architecture)
+    outputs = ffi.forward(launch.target, spec, aligned, **launch.attributes())
+    return outputs._replace(out=_trim(outputs.out, operands.value))
+
+
+def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    _register()
+    architecture, aligned = device.architecture(), _map_heads(_align, operands)
+    launch = family(spec, aligned, architecture).backward(spec, aligned, architecture, wanted)
+    outputs, cotangents = outputs._replace(out=_align(outputs.out)), cotangents._replace(out=_align(cotangents.out))
+    gradients = ffi.backward(launch.target, spec, aligned, outputs, cotangents, wanted, **launch.attributes())
+    names = [name for name in ("query", "key", "value") if getattr(wanted, name)]
+    return gradients._replace(**{name: _trim(getattr(gradients, name), getattr(operands, name)) for name in names})
+
+
+def family(spec: Spec, operands: Operands, architecture: int) -> ModuleType:
+    """The module whose `kernel`, `forward` and `backward` describe the launches for this call."""
+    return sm90
+
+
+@functools.cache
+def _register() -> None:
+    ffi.register(importlib.import_module("jaxflash.backends._cuda_ffi").handlers(), "CUDA")
+
+
+def _batch_runs(array: ArrayOrShape | None, query: ArrayOrShape) -> int:
+    if array is None:
+        return 0
+    broadcast = [size != full for size, full in zip(array.shape[:-3], query.shape[:-3], strict=True) if full > 1]
+    return len(list(itertools.groupby(broadcast)))
+
+
+def _map_heads(function: ArrayOrShape, operands: Operands) -> Operands:
+    return operands._replace(query=function(operands.query), key=function(operands.key), value=function(operands.value))
+
+
+def _aligned_shape(array: ArrayOrShape) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*array.shape[:-1], passes.round_up(array.shape[-1], _HEAD_ALIGNMENT)), array.dtype)
+
+
+def _align(array: jax.Array) -> jax.Array:
+    padding = -array.shape[-1] % _HEAD_ALIGNMENT
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)]) if padding else array
+
+
+def _trim(array: jax.Array, like: jax.Array) -> jax.Array:
+    return array if array.shape[-1] == like.shape[-1] else array[..., : like.shape[-1]]

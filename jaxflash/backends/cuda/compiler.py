@@ -1,0 +1,146 @@
+"""Compiles kernels with NVRTC when they are first needed, and keeps the cubins on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_PACKAGE = Path(__file__).parent
+# An editable install reads the checkout's kernels, so that an edit needs no rebuild.
+_CHECKOUT_KERNELS = _PACKAGE.parents[2] / "xla_ffi" / "cuda" / "kernels"
+KERNELS = _CHECKOUT_KERNELS if _CHECKOUT_KERNELS.is_dir() else _PACKAGE / "kernels"
+
+# A bool or an int becomes a constexpr, and a str a type alias.
+Constant = bool | int | str
+
+
+@dataclass(frozen=True)
+class Program:
+    """One source file with the constants that its "config.h" defines."""
+
+    source: str
+    architecture: int
+    constants: tuple[tuple[str, Constant], ...] = ()
+    generated_headers: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, source: str, architecture: int, constants: Mapping[str, Constant], **generated: str) -> "Program":
+        headers = tuple((f"{name}.h", text) for name, text in generated.items())
+        return cls(source, architecture, tuple(sorted(constants.items())), headers)
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # with what ptxas says of registers and spills
+
+
+def unavailable() -> str | None:
+    """Why nothing can be compiled here, or None."""
+    try:
+        version()
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"NVRTC is not available ({error}); install jaxflash's cuda12 or cuda13 extra"
+    return None
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    major, minor = _checked(_nvrtc().nvrtcVersion())
+    return major, minor
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("JAXFLASH_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxflash"
+
+
+@functools.cache
+def cubin(program: Program) -> bytes:
+    """The program's machine code, from the cache if it is there and whole."""
+    key = hashlib.sha256(repr((program, _options(program), version(), _sources_digest())).encode()).hexdigest()
+    path = cache_directory() / f"{key}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        checksum, code = stored[:32], stored[32:]
+        if hashlib.sha256(code).digest() == checksum:
+            return code
+    code = compile_program(program).cubin
+    _store(path, hashlib.sha256(code).digest() + code)
+    return code
+
+
+def compile_program(program: Program) -> Compiled:
+    nvrtc = _nvrtc()
+    headers = {**_sources(), **dict(program.generated_headers), "config.h": _config_header(program)}
+    names, texts = [name.encode() for name in headers], [text.encode() for text in headers.values()]
+    main = f'#include "{program.source}"\n'.encode()
+    (handle,) = _checked(nvrtc.nvrtcCreateProgram(main, b"jaxflash.cu", len(names), texts, names))
+    try:
+        options = [option.encode() for option in _options(program)]
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        log = _read(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status:
+            compiler = "NVRTC {}.{}".format(*version())
+            raise RuntimeError(f"{compiler} could not compile {program.source} for sm_{program.architecture}:\n{log}")
+        return Compiled(_read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
+    return result[1:]
+
+
+def _read(handle: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytearray(*_checked(get_size(handle)))
+    _checked(get_bytes(handle, buffer))
+    return bytes(buffer)
+
+
+def _options(program: Program) -> tuple[str, ...]:
+    # Hopper's wgmma exists only in the architecture-specific target.
+    suffix = "a" if program.architecture == 90 else ""
+    return f"--gpu-architecture=sm_{program.architecture}{suffix}", "--std=c++20", "--ptxas-options=-v"
+
+
+def _config_header(program: Program) -> str:
+    lines = [
+        f"using {name} = {value};" if isinstance(value, str) else f"constexpr auto {name} = {str(value).lower()};"
+        for name, value in program.constants
+    ]
+    return "\n".join(["#pragma once", '#include "ptx/numbers.cuh"', "namespace jaxflash::cuda {", *lines, "}\n"])
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    files = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".h", ".cuh", ".cu"))
+    return {path.relative_to(KERNELS).as_posix(): path.read_text() for path in files}
+
+
+@functools.cache
+def _sources_digest() -> str:
+    return hashlib.sha256(repr(_sources()).encode()).hexdigest()
+
+
+def _store(path: Path, content: bytes) -> None:
+    """Writes atomically. A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            partial = Path(folder) / path.name
+            partial.write_bytes(content)
+            partial.replace(path)

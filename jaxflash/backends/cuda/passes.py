@@ -1,0 +1,97 @@
+"""The constants, programs and scratch that every kernel family shares. The other end is passes.cc."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxflash.backends.cuda.compiler import Constant, Program
+from jaxflash.backends.cuda.launch import Launch
+from jaxflash.spec import Operands, Spec, Wanted
+
+# As in kernels/common/params.h.
+MAX_BATCH_AXES = 6
+_SEGMENT_CELL = 32
+_MASK_CELL = 64
+_STATS_PADDING = 128
+
+_SPAN_BYTES = 8
+_TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+class Sizes(NamedTuple):
+    """The sizes of a call. Partitioning may later divide `batch` and `kv_heads`."""
+
+    batch: int
+    queries: int
+    keys: int
+    kv_heads: int
+    group: int
+    head_size: int
+    value_size: int
+
+    @classmethod
+    def of(cls, spec: Spec, operands: Operands) -> "Sizes":
+        *batch, queries, heads, head_size = operands.query.shape
+        keys, kv_heads, value_size = operands.value.shape[-3:]
+        if operands.page_table is not None and spec.page_size is not None:
+            keys = operands.page_table.shape[-1] * spec.page_size
+        return cls(int(np.prod(batch)), queries, keys, kv_heads, heads // kv_heads, head_size, value_size)
+
+    @property
+    def padded_queries(self) -> int:
+        return round_up(self.queries, _STATS_PADDING)
+
+
+def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
+    """The options that are compiled in. Sinks, lengths, offsets and windows are cheap enough to read at run time."""
+    return {
+        "Element": _TYPE_NAMES[operands.query.dtype.name],
+        "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
+        "kHeadSize": operands.query.shape[-1],
+        "kValueSize": operands.value.shape[-1],
+        "kPlainScale": operands.scale is None and spec.scale > 1e-30,
+        "kHasSoftcap": spec.softcap is not None,
+        "kHasBias": operands.bias is not None,
+        "kHasAlibi": operands.alibi_slopes is not None,
+        "kHasMask": operands.mask is not None,
+        "kHasSegments": operands.query_segments is not None,
+        "kHasDropout": operands.dropout_seeds is not None,
+    }
+
+
+def start_forward(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
+    """A launch that summarises the segment ids and the mask."""
+    launch, sizes = Launch(target, architecture), Sizes.of(spec, operands)
+    if operands.query_segments is not None:
+        launch.scratch["query_cells"] = ceil_div(sizes.queries, _SEGMENT_CELL) * _SPAN_BYTES
+        launch.scratch["key_cells"] = ceil_div(sizes.keys, _SEGMENT_CELL) * _SPAN_BYTES
+        launch.scratch["key_spans"] = sizes.queries * _SPAN_BYTES
+    if operands.mask is not None:
+        heads, rows, columns = operands.mask.shape[-3:]
+        cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
+        launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
+    if launch.scratch:
+        launch.programs["plan"] = Program("common/plan.cu", architecture)
+    return launch
+
+
+def start_backward(target: str, architecture: int, spec: Spec, operands: Operands, wanted: Wanted) -> Launch:
+    """A launch that also has the row statistics, and the passes that write and sum them."""
+    launch, sizes = start_forward(target, architecture, spec, operands), Sizes.of(spec, operands)
+    if operands.query_segments is not None:
+        launch.scratch["query_spans"] = sizes.keys * _SPAN_BYTES
+    stats = {"stat_lse": True, "stat_delta": True, "stat_max": operands.bias is not None, "stat_d_scale": wanted.scale}
+    launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
+
+    # Fixing what the row passes ignore lets many calls share one compilation.
+    ignored = dict.fromkeys(("kHasSoftcap", "kHasAlibi", "kHasMask", "kHasSegments", "kHasDropout"), False)
+    launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
+    return launch

@@ -1,0 +1,92 @@
+"""In which order the Hopper kernels take their work: the settings of kernels/sm90/schedule.cuh.
+
+Any order gives the right result, so the sizes here may be guesses: partitioning and traced lengths change them later.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxflash.backends.cuda.passes import Sizes, ceil_div
+from jaxflash.backends.cuda.sm90.tiles import KeyTiles, Traits
+from jaxflash.spec import MAX_WINDOW, Operands, Spec
+
+_MULTIPROCESSORS = 132
+_L2_BUDGET = 16 * 2**20
+_ALL_UNITS = 2**30
+
+# What starting and finishing a key tile costs, in steps of 64 queries: alone, and when its sums are shared.
+_TILE_COST = 2
+_SHARED_TILE_COST = 7
+
+
+class Order(NamedTuple):
+    section: int  # units that are worked on together
+    counted: bool = False  # whether blocks draw their jobs from a counter
+    paired: bool = False
+    batch_inner: bool = False
+    splits: int = 1  # of the key kernel, as is the next
+    heads_inner: bool = False
+
+
+def _is_irregular(operands: Operands) -> bool:
+    arrays = (operands.query_lengths, operands.key_lengths, operands.offsets, operands.query_segments, operands.mask)
+    return any(array is not None for array in arrays)
+
+
+def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) -> bool:
+    return traits.stages_bias and operands.bias is not None and int(np.prod(operands.bias.shape[:-3])) < sizes.batch
+
+
+def query_major(spec: Spec, operands: Operands, traits: Traits) -> Order:
+    sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
+    if _shares_bias_across_batch(operands, traits, sizes):
+        return Order(sizes.batch, counted, batch_inner=True)
+    if traits.window is not None:
+        return Order(sizes.kv_heads * sizes.group // traits.packed_heads, counted)
+    kv_heads = max(1, _L2_BUDGET // (sizes.keys * (sizes.head_size + sizes.value_size) * 2))
+    return Order(kv_heads * sizes.group // traits.packed_heads, counted)
+
+
+def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
+    sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
+    steps = _steps_of_key_tiles(spec, sizes, 64 * tiles.consumers)
+    units = max(1, sizes.batch * sizes.kv_heads // spec.devices)
+    unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
+    long_walks = traits.window is None
+    can_pair = long_walks and not counted and steps[0] > 2 * steps[-1]
+
+    def cost(candidate: tuple[int, bool]) -> float:
+        splits, paired = candidate
+        # Unpaired blocks drift apart, and then miss L2.
+        penalty = 1.05 if can_pair and not paired and units * unit_bytes > 2 * _L2_BUDGET else 1
+        return penalty * _makespan(steps / splits + (_SHARED_TILE_COST if splits > 1 else _TILE_COST), units * splits, paired)
+
+    splits, paired = 1, can_pair
+    if units * len(steps) < 16 * _MULTIPROCESSORS:
+        splits, paired = min(((n, pair) for n in (1, 2, 3, 4, 6, 8, 16) for pair in {False, can_pair}), key=cost)
+    if _shares_bias_across_batch(operands, traits, sizes):
+        return Order(sizes.batch, counted, paired, batch_inner=True, splits=splits)
+    if can_pair and not paired:
+        section = _ALL_UNITS
+    elif long_walks and operands.query_segments is None:
+        section = splits * max(1, _L2_BUDGET // unit_bytes)
+    else:
+        section = splits * sizes.kv_heads
+    return Order(section, counted, paired, splits=splits, heads_inner=long_walks)
+
+
+def _steps_of_key_tiles(spec: Spec, sizes: Sizes, tile: int) -> np.ndarray:
+    first = np.arange(0, sizes.keys, tile) - spec.offset
+    left, right = (MAX_WINDOW if side is None else side for side in (spec.left, spec.right))
+    queries = np.clip(first + tile + left, 0, sizes.queries) - np.clip(first - right, 0, sizes.queries)
+    return sizes.group * np.maximum(queries, 0) / 64
+
+
+def _makespan(costs: np.ndarray, units: int, paired: bool) -> float:
+    """The busiest block's share, when every unit has tiles of these costs."""
+    if paired:
+        return ceil_div(units * ceil_div(len(costs), 2), _MULTIPROCESSORS) * float((costs + costs[::-1]).max())
+    jobs = np.repeat(costs, units)
+    rounds = np.pad(jobs, (0, -len(jobs) % _MULTIPROCESSORS)).reshape(-1, _MULTIPROCESSORS)
+    return float((rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max())

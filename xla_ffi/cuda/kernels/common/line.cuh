@@ -1,0 +1,144 @@
+// One row of the score matrix (a query) or of its transpose (a key), with all that the options do to its scores.
+// Members that the configuration does not use cost no registers.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "common/ranges.cuh"
+#include "config.h"
+
+namespace jaxflash::cuda {
+
+// Whether scores are just dot products times a positive constant, which then folds into the exponent.
+inline constexpr bool kPlainScores = kPlainScale && !kHasBias && !kHasAlibi && !kHasSoftcap;
+
+// As in jaxflash/dropout.py.
+DEVICE u32 dropout_mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7FEB352Du;
+  x = (x ^ x >> 15) * 0x846CA68Bu;
+  return x ^ x >> 16;
+}
+
+DEVICE float head_scale(const Params& p, int batch, int head) {
+  return !kPlainScale && p.scales ? p.scale * p.scales[i64(batch) * p.heads + head] : p.scale;
+}
+
+struct Score {
+  float value;
+  float slope;  // its derivative by scale * dot
+};
+
+template <Side kSide>
+struct Line {
+  static constexpr bool kQuery = kSide == Side::kQuery;
+
+  Reach reach;
+  int token;  // kept inside the arrays
+  const int* column_segments;
+  int segment;
+  float scale, alibi_slope;
+  i64 bias_offset;
+  const u8* mask;
+  u32 hash, column_seed, first_column;
+
+  // A token beyond the length is fine, and sees nothing.
+  DEVICE void set_token(const Params& p, int batch, int index) {
+    reach = reach_of<kSide, kHasSegments>(p, batch, index);
+    token = min(index, capacity<kSide>(p) - 1);
+    if constexpr (kHasSegments) {
+      column_segments = segment_ids<kOther<kSide>>(p, batch);
+      segment = segment_ids<kSide>(p, batch)[token];
+    }
+  }
+
+  // Follows `set_token`. `head` is a query head.
+  DEVICE void set_head(const Params& p, int batch, int head) {
+    const i64 index = i64(batch) * p.heads + head;
+    scale = head_scale(p, batch, head);
+    if constexpr (kHasAlibi) alibi_slope = p.alibi_slopes[index];
+    if constexpr (kHasBias) bias_offset = plane_offset(p.bias_strides, batch, head) + token * across(p.bias_strides);
+    if constexpr (kHasMask) mask = p.mask + plane_offset(p.mask_strides, batch, head) + token * across(p.mask_strides);
+    if constexpr (kHasDropout) {
+      const u32* seeds = p.dropout_seeds + 4 * index;
+      hash = dropout_mix((token + seeds[kQuery ? 2 : 3]) ^ seeds[kQuery ? 0 : 1]);
+      column_seed = seeds[kQuery ? 1 : 0];
+      first_column = seeds[kQuery ? 3 : 2];
+    }
+  }
+
+  // Whether all of N columns from `first` are visible, the boolean mask aside.
+  template <int N>
+  DEVICE bool sees_all(int first) const {
+    return reach.span.begin <= first && first + N <= reach.span.end && !(kHasSegments && reach.holes);
+  }
+
+  // Which of N columns from `first` are visible. The boolean mask is read only if `mixed`.
+  template <int N>
+  DEVICE RowBits<N> visible(const Params& p, int first, bool mixed) const {
+    auto bits = RowBits<N>::between(reach.span.begin - first, reach.span.end - first);
+    if constexpr (kHasSegments) {
+      if (reach.holes) bits.keep_if([&](int column) { return column_segments[inside(p, first + column)] == segment; });
+    }
+    if constexpr (kHasMask) {
+      if (mixed) bits.keep_if([&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; });
+    }
+    return bits;
+  }
+
+  // Which of N columns from `first` survive dropout.
+  template <int N>
+  DEVICE RowBits<N> kept(const Params& p, int first) const {
+    auto bits = RowBits<N>::all();
+    if constexpr (kHasDropout) {
+      bits.template keep_if<4>([&](int column) {
+        return dropout_mix(hash + dropout_mix((first + column + first_column) ^ column_seed)) >= p.dropout_threshold;
+      });
+    }
+    return bits;
+  }
+
+  // Where a column's element is in the bias, and in its gradient.
+  DEVICE i64 bias_index(const Params& p, int column) const {
+    return bias_offset + inside(p, column) * along(p.bias_strides);
+  }
+
+  DEVICE float bias(const Params& p, int column) const {
+    if constexpr (!kHasBias) return 0;
+    return to_float(static_cast<const BiasElement*>(p.bias)[bias_index(p, column)]);
+  }
+
+  // With plain scores this is the dot product itself.
+  DEVICE Score score(const Params& p, float dot, int column, float bias) const {
+    if constexpr (kPlainScores) return {dot, 1};
+    Score score{dot * scale, 1};
+    if constexpr (kHasSoftcap) {
+      const float squashed = tanhf(score.value * p.inverse_softcap);
+      score = {squashed * p.softcap, 1 - squashed * squashed};
+    }
+    if constexpr (kHasBias) score.value += bias;
+    if constexpr (kHasAlibi) score.value -= alibi_slope * float(abs(reach.center - column));
+    return score;
+  }
+
+ private:
+  DEVICE static i64 across(const Strides& strides) { return kQuery ? strides.query : strides.key; }
+  DEVICE static i64 along(const Strides& strides) { return kQuery ? strides.key : strides.query; }
+  DEVICE static int inside(const Params& p, int column) { return min(column, capacity<kOther<kSide>>(p) - 1); }
+};
+
+// Sets the hidden scores of a fragment of N columns from `first` to minus infinity. The whole warp calls this.
+template <int N, Side kSide>
+DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first, bool mixed) {
+  const bool whole = lines[0].template sees_all<N>(first) && lines[1].template sees_all<N>(first);
+  if (__all_sync(kAllLanes, whole && !(kHasMask && mixed))) return;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const RowBits<N> visible = lines[row].template visible<N>(p, first, mixed);
+#pragma unroll
+    for (int rank = 0; rank < N / 4; ++rank) {
+      float& score = scores[rank / 2 * 4 + row * 2 + rank % 2];
+      score = visible[rank] ? score : -infinity();
+    }
+  }
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,61 @@
+// The argument that every kernel takes. The host and NVRTC both compile this file, so it includes nothing.
+// xla_ffi/problem.h describes the arrays.
+#pragma once
+
+namespace jaxflash::cuda {
+
+inline constexpr int kMaxBatchAxes = 6;    // of a bias or mask, once neighbours are merged
+inline constexpr int kSegmentCell = 32;    // tokens whose least and greatest segment id are kept together
+inline constexpr int kMaskCell = 64;       // side of the squares that a mask is summarised in
+inline constexpr int kStatsPadding = 128;  // row statistics are padded to a multiple of this many queries
+
+// How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
+struct Strides {
+  int batch_axes;
+  int batch_size[kMaxBatchAxes];  // innermost first
+  int batch[kMaxBatchAxes], head;  // in planes
+  long long plane;                 // the elements of one batch entry and head
+  int query, key;
+};
+
+struct alignas(8) Span {
+  int begin, end;
+};
+
+struct Params {
+  int batch, queries, keys, heads, kv_heads, group;
+  int left, right, offset;
+  int offset_per_query;
+  float scale, softcap, inverse_softcap, keep_scale;
+  unsigned dropout_threshold;
+
+  const void *query, *key, *value, *bias;
+  const unsigned char* mask;
+  Strides bias_strides, mask_strides;
+  const float *sinks, *alibi_slopes, *scales;
+  const unsigned* dropout_seeds;
+  const int *query_lengths, *key_lengths, *offsets, *query_segments, *key_segments;
+  const int* page_table;
+  int page_size, pages;
+
+  // Results of the forward pass, which the backward pass reads.
+  void* out;
+  float *lse, *row_max;
+
+  const void* d_out;
+  const float* d_lse;
+  void *d_query, *d_key, *d_value;
+  float *d_bias, *d_sinks, *d_scales;
+
+  // Written by common/plan.cu.
+  Span *query_cells, *key_cells;  // [batch, cells]: the ids in a cell are in [begin, end], both included
+  Span *key_spans, *query_spans;  // [batch, queries] and [batch, keys]: where a token's segment is on the other side
+  unsigned char* mask_cells;      // [mask planes, mask_cell_rows, mask_cell_columns]
+  int mask_cell_rows, mask_cell_columns;
+
+  // [batch, heads, padded_queries], written at the start of the backward pass: see common/row_stats.cuh.
+  float *stat_lse, *stat_delta, *stat_max, *stat_d_scale;
+  int padded_queries;
+};
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,110 @@
+// Online softmax over the two rows that a thread holds.
+//
+// Any reference near a row's maximum gives the same result, so the maximum is found on the first tile and then kept
+// for as long as the weights stay small. Most tiles thus skip the maximum, its shuffles and the rescaling.
+#pragma once
+
+#include "common/line.cuh"
+
+namespace jaxflash::cuda {
+
+struct RowResult {
+  float factor;  // turns the accumulated row into the output
+  float lse, row_max;
+};
+
+struct Softmax {
+  // Keeps every weight inside float16's range.
+  static constexpr float kMaxPartialSum = 1 << 14;
+  static constexpr float kNoReference = -kFloatMax;
+
+  // In base 2 with plain scores. Otherwise in the scores' own units, since scaling finfo.min would overflow.
+  float reference[2] = {kNoReference, kNoReference};
+  float sum[2] = {};  // this thread's share
+
+  // Takes in a tile of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of values i and
+  // i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
+  template <bool kFirst = false, int kScores, int kOutputs, typename Emit>
+  DEVICE void add(const Params& p, const float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
+    const float to_base2 = p.scale * kLog2E;
+    float partial[2];
+    const auto weigh = [&] {
+#pragma unroll
+      for (int i = 0; i < kScores; i += 2) {
+        const int row = row_of(i);
+        const float low = weight(scores[i], reference[row], to_base2);
+        const float high = weight(scores[i + 1], reference[row], to_base2);
+        partial[row] = i < 4 ? low + high : partial[row] + (low + high);
+        emit(i, low, high);
+      }
+    };
+
+    bool fits = false;
+    if constexpr (!kFirst) {
+      weigh();
+      fits = __all_sync(kAllLanes, partial[0] + partial[1] <= kMaxPartialSum);
+    }
+    if (!fits) {
+      float shrink[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        float even = scores[2 * row], odd = scores[2 * row + 1];
+#pragma unroll
+        for (int i = 4 + 2 * row; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+        const float raised = fmaxf(reference[row], quad_max(fmaxf(even, odd)) * (kPlainScores ? to_base2 : 1));
+        shrink[row] = exp_of_units(reference[row] - raised);
+        reference[row] = raised;
+        if constexpr (!kFirst) sum[row] *= shrink[row];
+      }
+      if constexpr (!kFirst) {
+#pragma unroll
+        for (int i = 0; i < kOutputs; ++i) out[i] *= shrink[row_of(i)];
+      }
+      weigh();
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sum[row] = kFirst ? partial[row] : sum[row] + partial[row];
+  }
+
+  // The whole warp calls this.
+  DEVICE RowResult finish(const Params& p, int row, float sink) const {
+    return finish(p, reference[row], quad_sum(sum[row]), sink);
+  }
+
+  DEVICE static RowResult finish(const Params& p, float reference, float sum, float sink) {
+    if (sum == 0) return {0, sink, 0};
+    const float sink_units = kPlainScores ? sink * kLog2E : sink;
+    const float top = fmaxf(reference, sink_units), shrink = exp_of_units(reference - top);
+    const float total = sum * shrink + exp_of_units(sink_units - top);
+    const float factor = __fdividef(kHasDropout ? shrink * p.keep_scale : shrink, total);
+    const float log_total = kSame<Element, float> ? logf(total) : __logf(total);
+    if constexpr (kHasBias) return {factor, log_total, top};
+    return {factor, (kPlainScores ? top * kLn2 : top) + log_total, 0};
+  }
+
+  DEVICE static float exp_of_units(float difference) {
+    return fast_exp2(kPlainScores ? difference : difference * kLog2E);
+  }
+
+ private:
+  DEVICE static float weight(float score, float reference, float to_base2) {
+    return exp_of_units(kPlainScores ? fmaf(score, to_base2, -reference) : score - reference);
+  }
+};
+
+DEVICE float sink_of(const Params& p, int batch, int head) {
+  return p.sinks ? p.sinks[i64(batch) * p.heads + head] : -infinity();
+}
+
+// A query's index in arrays of shape [batch, queries, heads].
+DEVICE i64 row_index(const Params& p, int batch, int query, int head) {
+  return (i64(batch) * p.queries + query) * p.heads + head;
+}
+
+DEVICE void store_residuals(const Params& p, i64 row, const RowResult& result) {
+  if (!p.lse) return;
+  p.lse[row] = result.lse;
+  if constexpr (kHasBias) p.row_max[row] = result.row_max;
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,184 @@
+// The gradients that belong to queries, on Hopper: dQ, and those of the bias and the scale.
+//
+// dQ stays in registers until it is whole, so it needs no float32 buffer and its sums have a fixed order. With
+// kWritesStats this kernel also finds the row statistics, which saves a pass over dO.
+#include "common/row_stats.cuh"
+#include "sm90/query_major.cuh"
+
+namespace jaxflash::cuda {
+
+using QueryTile = Tile<64, kHeadWidth>;
+using OutTile = Tile<64, kValueWidth>;
+
+struct Rows {
+  static constexpr int kOutTiles = kWritesStats ? 2 : 1;
+  static constexpr int kLoadedSlabs = QueryTile::kSlabs + kOutTiles * OutTile::kSlabs;
+  QueryTile query;
+  OutTile outs[kOutTiles];  // dO, then O
+
+  DEVICE static void prefetch(const Params& p, int batch, int head, int token, int tokens) {
+    if constexpr (!kWritesStats) return;
+#pragma unroll 1
+    for (int query = token + lane_index(); query < min(token + tokens, p.queries); query += 32)
+      prefetch_to_l2(p.lse + row_index(p, batch, query, head));
+  }
+
+  DEVICE void load(const QueryMajor& plan, Coordinates at, Barrier& done) {
+    query.load(plan.query, at, done);
+    outs[0].load(plan.d_out, at, done);
+    if constexpr (kWritesStats) outs[kOutTiles - 1].load(plan.out, at, done);
+  }
+
+  DEVICE QueryTile& result() { return query; }
+};
+
+DEVICE void find_stats(const QueryWalk<Rows>& walk, RowStats (&stats)[2]) {
+  const Params& p = walk.p;
+  float dots[2] = {};
+  if constexpr (kWritesStats) {
+#pragma unroll
+    for (int step = 0; step < kValueWidth / 16; step += 2) {
+      u32 d_out[8] = {}, out[8] = {};
+#pragma unroll
+      for (int half = 0; half < 2 && step + half < kValueWidth / 16; ++half) {
+        walk.rows().outs[0].read(d_out + 4 * half, step + half);
+        walk.rows().outs[Rows::kOutTiles - 1].read(out + 4 * half, step + half);
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        dots[r] += vector_dot({d_out[r], d_out[r + 2], d_out[r + 4], d_out[r + 6]},
+                              {out[r], out[r + 2], out[r + 4], out[r + 6]});
+    }
+  }
+#pragma unroll
+  for (int index = 0; index < 2; ++index) {
+    const auto [batch, token, head] = walk.row(index);
+    const i64 at = RowStats::index(p, batch, head, min(token, p.padded_queries - 1));
+    if constexpr (kWritesStats) {
+      stats[index] = RowStats::of(p, batch, token, head, quad_sum(dots[index]));
+      if (token < p.padded_queries && lane_index() % 4 == 0) stats[index].store(p, at);
+    } else {
+      stats[index] = RowStats::load(p, at);
+    }
+  }
+}
+
+DEVICE void add_to_bias_gradient(const Params& p, const Line<Side::kQuery>& line, int key, float low, float high) {
+  if constexpr (kBiasStages) {  // whose rows are dense and aligned
+    if (key < p.keys) atomic_add(p.d_bias + line.bias_offset + key, low, high);
+  } else {
+    if (low != 0) atomic_add(p.d_bias + line.bias_index(p, key), low);
+    if (high != 0) atomic_add(p.d_bias + line.bias_index(p, key + 1), high);
+  }
+}
+
+// The gradient of a tile's dot products, less the factor `scale`. The products for `dots` and `d_weights` are in flight.
+DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&stats)[2], float (&dots)[kKeyTile / 2],
+                          float (&d_weights)[kKeyTile / 2], u32 (&d_dots)[kKeyTile / 4], float (&d_scale)[2]) {
+  const Params& p = walk.p;
+  const int key = step.first_key;
+  const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, key), walk.lines[1].kept<kKeyTile>(p, key)};
+  const auto d_score = [&](int i, float weight) {
+    const float through_dropout = kept[row_of(i)][rank_of(i)] ? d_weights[i] * p.keep_scale : 0;
+    return weight * ((kHasDropout ? through_dropout : d_weights[i]) - stats[row_of(i)].delta);
+  };
+
+  if constexpr (kPlainScores) {
+    await_products<1>(dots);
+    hide<kKeyTile>(p, dots, walk.lines, key, step.mixed);
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 2; ++i) dots[i] = stats[row_of(i)].weight(p, dots[i]);
+    pin(dots);
+    await_products<0>(d_weights);
+    walk.shared.value_ring.release(walk.use);
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 2; i += 2)
+      d_dots[i / 2] = pack<Element>(d_score(i, dots[i]), d_score(i + 1, dots[i + 1]));
+  } else {
+    const RowBits<kKeyTile> visible[] = {walk.lines[0].visible<kKeyTile>(p, key, step.mixed),
+                                         walk.lines[1].visible<kKeyTile>(p, key, step.mixed)};
+    await_products<0>(dots, d_weights);
+    walk.shared.value_ring.release(walk.use);
+    walk.with_bias(key, [&](int first, float low_bias, float high_bias) {
+      const int row = row_of(first);
+      float d_scores[2], d_scaled[2];
+#pragma unroll
+      for (int i = first; i < first + 2; ++i) {
+        const Score score = walk.lines[row].score(p, dots[i], key + column_of(i), i == first ? low_bias : high_bias);
+        d_scores[i % 2] = d_score(i, visible[row][rank_of(i)] ? stats[row].weight(p, score.value) : 0);
+        d_scaled[i % 2] = d_scores[i % 2] * score.slope;
+        if constexpr (kWantScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
+      }
+      if constexpr (kWantBias) {
+        // A row that sees nothing may be one that the packing left over, whose products are of stale memory.
+        if (walk.lines[row].reach.span.end)
+          add_to_bias_gradient(p, walk.lines[row], key + column_of(first), d_scores[0], d_scores[1]);
+      }
+      d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
+    });
+  }
+}
+
+DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
+  QueryWalk<Rows> walk{p, plan, shared, consumer};
+  while (walk.next()) {
+    RowStats stats[2];
+    find_stats(walk, stats);
+    walk.release_previous_rows();
+    const Stationary<QueryTile, kRowsInRegisters> query(walk.rows().query, 0);
+    const Stationary<OutTile, kRowsInRegisters> d_out(walk.rows().outs[0], 0);
+    float d_query[kHeadWidth / 2] = {}, d_scale[2] = {};
+#pragma unroll 1
+    for (int tile = 0; tile < walk.tiles; ++tile) {
+      if (tile < walk.begin || tile >= walk.end) {
+        walk.skip();
+        continue;
+      }
+      float dots[kKeyTile / 2], d_weights[kKeyTile / 2];
+      u32 d_dots[kKeyTile / 4];
+      shared.key_ring.await_full(walk.use);
+      shared.value_ring.await_full(walk.use);
+      const KeyStep step = walk.step(tile);
+      begin_products();
+      query.times_transpose(dots, walk.keys(walk.use));
+      commit_products();
+      d_out.times_transpose(d_weights, walk.values(walk.use));
+      commit_products();
+      differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale);
+      if constexpr (kWantQuery) {
+        begin_products(d_dots, d_query);
+        multiply_add(d_query, d_dots, walk.keys(walk.use));
+        commit_products();
+        await_products<0>(d_query);
+      }
+      shared.key_ring.release(walk.use++);
+    }
+
+    if constexpr (kWantScale) {
+#pragma unroll
+      for (int index = 0; index < 2; ++index) {
+        const auto [batch, token, head] = walk.row(index);
+        const float sum = quad_sum(d_scale[index]);
+        if (token < p.queries && lane_index() % 4 == 0) p.stat_d_scale[RowStats::index(p, batch, head, token)] = sum;
+      }
+    }
+    if constexpr (kWantQuery) {
+      walk.store(d_query, {walk.lines[0].scale, walk.lines[1].scale});
+    } else {
+      walk.discard();
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_queries(const __grid_constant__ Params p,
+                                                                           const __grid_constant__ QueryMajor plan) {
+  extern __shared__ QueryMajorShared<Rows> shared[];
+  shared->init();
+  split_roles(
+      [&](int warp) {
+        if (warp == 0) produce_query_major(p, plan, *shared);
+      },
+      [&](int consumer) { consume(p, plan, *shared, consumer); });
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,140 @@
+// The forward pass on Hopper.
+//
+// A consumer alternates between two phases: the products for the next scores and the previous weights, and softmax.
+// While one consumer is in its products, the others are in softmax.
+#include "sm90/query_major.cuh"
+
+namespace jaxflash::cuda {
+
+using QueryTile = Tile<64, kHeadWidth>;
+using OutTile = Tile<64, kValueWidth>;
+
+union Rows {
+  static constexpr int kLoadedSlabs = QueryTile::kSlabs;
+  QueryTile query;
+  OutTile out;
+
+  DEVICE static void prefetch(const Params&, int, int, int, int) {}
+  DEVICE void load(const QueryMajor& plan, Coordinates at, Barrier& done) { query.load(plan.query, at, done); }
+  DEVICE OutTile& result() { return out; }
+};
+
+// A token that goes round the consumers, so that they issue their products one after another.
+struct Turns {
+  static constexpr int kBarriers = QueryWalk<Rows>::kStoreBarriers + kConsumers;
+  int consumer;
+
+  DEVICE void start() const {
+    if (consumer == kConsumers - 1) hand_on();
+  }
+  DEVICE void take() const {
+    if constexpr (kTakeTurns) named_sync(kBarriers + consumer, 256);
+  }
+  DEVICE void hand_on() const {
+    if constexpr (kTakeTurns) named_arrive(kBarriers + (consumer == kConsumers - 1 ? 0 : consumer + 1), 256);
+  }
+  // Every tile but a walk's first has a turn, whether or not this consumer needs it.
+  DEVICE void pass(int tile) const {
+    if (tile > 0) take(), hand_on();
+  }
+};
+
+template <bool kFirst>
+DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2], Softmax& softmax,
+                  u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
+  const Params& p = walk.p;
+  if constexpr (!kPlainScores) {
+    walk.with_bias(step.first_key, [&](int i, float low, float high) {
+      const auto& line = walk.lines[row_of(i)];
+      scores[i] = line.score(p, scores[i], step.first_key + column_of(i), low).value;
+      scores[i + 1] = line.score(p, scores[i + 1], step.first_key + column_of(i + 1), high).value;
+    });
+  }
+  hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);
+  const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, step.first_key),
+                                    walk.lines[1].kept<kKeyTile>(p, step.first_key)};
+  softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) {
+    weights[i / 2] = pack<Element>(kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
+  });
+}
+
+DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
+  QueryWalk<Rows> walk{p, plan, shared, consumer};
+  const Turns turns{consumer};
+  turns.start();
+  while (walk.next()) {
+    float out[kValueWidth / 2] = {};
+    Softmax softmax;
+#pragma unroll 1
+    for (int tile = 0; tile < walk.begin; ++tile) turns.pass(tile), walk.skip();
+
+    if (walk.begin < walk.end) {
+      const Stationary<QueryTile, kRowsInRegisters> query(walk.rows().query, 0);
+      u32 weights[kKeyTile / 4];
+      {
+        float scores[kKeyTile / 2];
+        turns.pass(walk.begin);
+        shared.key_ring.await_full(walk.use);
+        const KeyStep step = walk.step(walk.begin);
+        begin_products();
+        query.times_transpose(scores, walk.keys(walk.use));
+        commit_products();
+        await_products<0>(scores);
+        shared.key_ring.release(walk.use);
+        walk.release_previous_rows();
+        weigh<true>(walk, step, scores, softmax, weights, out);
+      }
+#pragma unroll 1
+      for (int tile = walk.begin + 1; tile < walk.end; ++tile) {
+        float scores[kKeyTile / 2];
+        const u32 previous = walk.use++;
+        shared.value_ring.await_full(previous);
+        shared.key_ring.await_full(walk.use);
+        const KeyStep step = walk.step(tile);
+        turns.take();
+        begin_products(weights, out);
+        multiply_add(out, weights, walk.values(previous));
+        query.times_transpose(scores, walk.keys(walk.use));
+        commit_products();
+        turns.hand_on();
+        await_products<0>(scores, out);
+        shared.value_ring.release(previous);
+        shared.key_ring.release(walk.use);
+        weigh<false>(walk, step, scores, softmax, weights, out);
+      }
+      shared.value_ring.await_full(walk.use);
+      begin_products(weights, out);
+      multiply_add(out, weights, walk.values(walk.use));
+      commit_products();
+      await_products<0>(out);
+      shared.value_ring.release(walk.use++);
+    } else {
+      walk.release_previous_rows();
+    }
+#pragma unroll 1
+    for (int tile = walk.end; tile < walk.tiles; ++tile) turns.pass(tile), walk.skip();
+
+    float factors[2];
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const auto [batch, token, head] = walk.row(index);
+      const RowResult result = softmax.finish(p, index, sink_of(p, batch, head));
+      factors[index] = result.factor;
+      if (token < p.queries && lane_index() % 4 == 0) store_residuals(p, row_index(p, batch, token, head), result);
+    }
+    walk.store(out, factors);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ Params p,
+                                                                  const __grid_constant__ QueryMajor plan) {
+  extern __shared__ QueryMajorShared<Rows> shared[];
+  shared->init();
+  split_roles(
+      [&](int warp) {
+        if (warp == 0) produce_query_major(p, plan, *shared);
+      },
+      [&](int consumer) { consume(p, plan, *shared, consumer); });
+}
+
+}  // namespace jaxflash::cuda

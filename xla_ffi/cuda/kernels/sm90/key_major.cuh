@@ -1,0 +1,128 @@
+// The walk of the dK and dV kernel: a block takes 64 keys for each consumer, and steps through the query tiles that see
+// them, for every head of the group. So the group's sums stay in registers.
+#pragma once
+
+#include "common/row_stats.cuh"
+#include "sm90/schedule.cuh"
+#include "sm90/tile.cuh"
+
+namespace jaxflash::cuda {
+
+inline constexpr int kKeyTile = 64 * kConsumers;
+static_assert(kStatsPadding % kQueryTile == 0);
+
+using KeyTile = Tile<kKeyTile, kHeadWidth>;
+using ValueTile = Tile<kKeyTile, kValueWidth>;
+using QueryTile = Tile<kQueryTile, kHeadWidth>;
+using OutTile = Tile<kQueryTile, kValueWidth>;
+using BiasTile = Tile<kQueryTile, kKeyTile>;
+
+struct Work {
+  int batch, kv_head, first_key, split;
+  int steps;  // negative when there is no more work
+};
+
+struct alignas(16) QueryStep {
+  float lse[kQueryTile], delta[kQueryTile], max[kHasBias ? kQueryTile : 4];
+  int first_query, head, mixed;
+};
+
+struct KeyMajorBuffers {
+  KeyTile keys[kKeyStages];
+  QueryTile queries[kQueryStages];
+  OutTile d_outs[kQueryStages];
+  // dV alone needs no values.
+  [[no_unique_address]] Tiles<ValueTile, kWantKey ? kKeyStages : 0> values;
+  [[no_unique_address]] Tiles<BiasTile, kStagesBias ? kQueryStages : 0> bias;
+};
+
+struct KeyMajorControl {
+  QueryStep steps[kQueryStages];
+  Work work[kKeyStages];
+  Ring<kKeyStages> key_ring;
+  Ring<kQueryStages> query_ring;
+
+  DEVICE void init() {
+    key_ring.init(1, kConsumerWarps);
+    query_ring.init(1, kConsumerWarps);
+  }
+};
+
+DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers, KeyMajorControl& control,
+                      u32 use, int batch, int head, int query, int key, bool mixed) {
+  constexpr u32 kStatBytes = kQueryTile * sizeof(float);
+  control.query_ring.await_empty(use);
+  if (!elected()) return;
+  const u32 stage = control.query_ring.stage(use);
+  Barrier& done = control.query_ring.filled(use);
+  QueryStep& step = control.steps[stage];
+  step.first_query = query, step.head = head, step.mixed = mixed;
+  done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) + (2 + kHasBias) * kStatBytes);
+  const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
+  buffers.queries[stage].load(plan.query, at, done);
+  buffers.d_outs[stage].load(plan.d_out, at, done);
+  const i64 row = RowStats::index(p, batch, head, query);
+  load_bytes(shared_address(step.lse), p.stat_lse + row, kStatBytes, done);
+  load_bytes(shared_address(step.delta), p.stat_delta + row, kStatBytes, done);
+  if constexpr (kHasBias) load_bytes(shared_address(step.max), p.stat_max + row, kStatBytes, done);
+  if constexpr (kStagesBias)
+    buffers.bias[stage].load(plan.bias, {key, query, plane_index(p.bias_strides, batch, head)}, done);
+}
+
+DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers,
+                              KeyMajorControl& control) {
+  u32 item = 0, use = 0;
+  Assignment assigned;
+#pragma unroll 1
+  for (int round = 0; assign(plan.schedule, round, assigned); ++round) {
+    if (assigned.rank < 0) continue;
+    const int batch = assigned.batch, key = assigned.rank * kKeyTile;
+    const auto [kv_head, split] = divide(assigned.part, plan.splits);
+    const Span span = reach_of_tile<Side::kKey, kHasSegments>(p, batch, key, kKeyTile);
+    const int first_tile = span.begin / kQueryTile, tiles = ceil_div(span.end, kQueryTile) - first_tile;
+    const auto [share, spare] = divide(tiles * p.group, plan.splits);
+    const int first_step = split * share + min(split, spare), steps = share + (split < spare);
+
+    // Blocks start a pair's first tile together and end its second together. Having the last queries at those two
+    // moments keeps all blocks on the same queries throughout, so they share them in L2.
+    const bool backwards = round % 2 == 0;
+    struct Place {
+      int head, query;
+    };
+    const auto place = [&](int step) {
+      const u32 index = first_step + step, inner_count = plan.heads_inner ? p.group : tiles;
+      const int outer = index / inner_count, inner = index % inner_count, tile = plan.heads_inner ? outer : inner;
+      return Place{kv_head * p.group + (plan.heads_inner ? inner : outer),
+                   (first_tile + (backwards ? tiles - 1 - tile : tile)) * kQueryTile};
+    };
+    const auto content = [&](int step) {
+      const auto [head, query] = place(step);
+      return mask_content(p, mask_cells_of(p, batch, head), {query, query + kQueryTile}, {key, key + kKeyTile});
+    };
+    const int unmasked = count_unmasked(steps, content);
+
+    control.key_ring.await_empty(item);
+    if (elected()) {
+      const u32 stage = control.key_ring.stage(item);
+      Barrier& done = control.key_ring.filled(item);
+      control.work[stage] = {batch, kv_head, key, split, unmasked};
+      done.expect(sizeof(KeyTile) + (kWantKey ? sizeof(ValueTile) : 0));
+      const Coordinates at = token_box<Side::kKey>(p, batch, kv_head, key);
+      buffers.keys[stage].load(plan.key, at, done);
+      if constexpr (kWantKey) buffers.values[stage].load(plan.value, at, done);
+    }
+    ++item;
+
+    for_unmasked(steps, content, [&](int step, bool mixed) {
+      const auto [head, query] = place(step);
+      load_step(p, plan, buffers, control, use++, batch, head, query, key, mixed);
+    });
+  }
+  control.key_ring.await_empty(item);
+  if (elected()) {
+    control.work[control.key_ring.stage(item)].steps = -1;
+    control.key_ring.filled(item).arrive();
+  }
+}
+
+}  // namespace jaxflash::cuda

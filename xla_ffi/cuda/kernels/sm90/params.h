@@ -1,0 +1,45 @@
+// What the Hopper kernels take beside Params. The host and NVRTC both compile this file.
+#pragma once
+
+namespace jaxflash::cuda {
+
+// Division of numbers below 2^31 by multiplication.
+struct Divisor {
+  unsigned value, multiplier, shift;
+};
+
+// The order of the work: see sm90/schedule.cuh.
+struct Schedule {
+  int jobs, tiles, sections;
+  int paired;
+  int* claimed;  // where jobs are drawn from a counter
+  Divisor section_jobs, section_units, last_section_units;
+  Divisor inner_units;  // units per batch entry, or the batch if `batch_inner`
+  int batch_inner;
+};
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// For the kernels that give a block some queries, and walk their keys.
+struct QueryMajor {
+  TensorMap query, key, value, bias, out, d_out, result;
+  Schedule schedule;
+  Divisor packed_heads;  // a warpgroup's 64 rows are `warpgroup_tokens` tokens times this many heads of one group
+  Divisor group;
+  int warpgroup_tokens;
+};
+
+// For the kernel that gives a block some keys, and walks their queries.
+struct KeyMajor {
+  TensorMap query, key, value, bias, d_out;
+  Schedule schedule;
+  Divisor splits;  // how many blocks share one key tile's steps
+  int heads_inner;  // whether the walk visits all heads of a group before the next query tile
+  float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
+  float *d_key_sums, *d_value_sums;  // with splits: [slots, batch, keys, kv_heads, size]
+  int slots;                         // 1, or one for each split where the order of sums must be fixed
+};
+
+}  // namespace jaxflash::cuda

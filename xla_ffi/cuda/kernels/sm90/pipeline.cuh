@@ -1,0 +1,85 @@
+// How the producer warp and the consumer warpgroups of a block work together.
+#pragma once
+
+#include "common/ranges.cuh"
+#include "config.h"
+#include "ptx/barrier.cuh"
+
+namespace jaxflash::cuda {
+
+inline constexpr int kThreads = 128 * (kConsumers + 1);
+inline constexpr int kConsumerWarps = 4 * kConsumers;
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
+
+// Runs `produce` on the first warpgroup, and `consume(index)` on the others with most of the registers.
+template <typename Produce, typename Consume>
+DEVICE void split_roles(Produce produce, Consume consume) {
+  constexpr int kPool = 65536 / kThreads / 8 * 8 * (kConsumers + 1);
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / kConsumers / 8 * 8;
+  fence_async_proxy();  // for the barriers just initialised
+  __syncthreads();
+  const int warpgroup = uniform(threadIdx.x / 128);
+  if (warpgroup == 0) {
+    give_up_registers<kProducerRegisters>();
+    produce(uniform(warp_in_warpgroup()));
+  } else {
+    take_registers<kConsumerRegisters>();
+    consume(warpgroup - 1);
+  }
+}
+
+// The barriers of a ring of buffers. Both sides count the uses from zero, and use n is in stage n % kStages.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  DEVICE static u32 stage(u32 use) { return use % kStages; }
+
+  DEVICE void init(int fillers, int emptiers) {
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(fillers);
+      empty[i].init(emptiers);
+    }
+  }
+
+  DEVICE void await_empty(u32 use) { empty[stage(use)].wait(use / kStages % 2 ^ 1); }
+  DEVICE void await_full(u32 use) { full[stage(use)].wait(use / kStages % 2); }
+  DEVICE Barrier& filled(u32 use) { return full[stage(use)]; }
+
+  // One arrival for the whole warp.
+  DEVICE void release(u32 use) {
+    if (elected()) empty[stage(use)].arrive();
+  }
+};
+
+// How many of `steps` steps the boolean mask does not hide entirely; `content(step)` is as from mask_content.
+template <typename Content>
+DEVICE int count_unmasked(int steps, Content content) {
+  if constexpr (!kHasMask) return steps;
+  int count = 0;
+#pragma unroll 1
+  for (int step = lane_index(); step < steps; step += 32) count += content(step) & kSomeTrue;
+  return __reduce_add_sync(kAllLanes, count);
+}
+
+// Calls body(step, mixed) for those steps, where `mixed` says whether the mask may hide part of it.
+template <typename Content, typename Body>
+DEVICE void for_unmasked(int steps, Content content, Body body) {
+  if constexpr (kHasMask) {
+#pragma unroll 1
+    for (int first = 0; first < steps; first += 32) {
+      const u32 own = first + lane_index() < steps ? content(first + lane_index()) : 0;
+      const u32 mixed = __ballot_sync(kAllLanes, own & kSomeFalse);
+#pragma unroll 1
+      for (u32 left = __ballot_sync(kAllLanes, own & kSomeTrue); left; left &= left - 1)
+        body(first + __ffs(left) - 1, bool(mixed & left & -left));
+    }
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) body(step, false);
+  }
+}
+
+}  // namespace jaxflash::cuda

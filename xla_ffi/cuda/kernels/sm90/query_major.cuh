@@ -1,0 +1,263 @@
+// What the forward and dQ kernels share: a block takes 64 rows of queries for each consumer, and walks their keys
+// from the last tile to the first. A row is a (token, head) pair, so that the heads of a group share each key tile.
+#pragma once
+
+#include "common/softmax.cuh"
+#include "sm90/schedule.cuh"
+#include "sm90/tile.cuh"
+
+namespace jaxflash::cuda {
+
+using KeyTile = Tile<kKeyTile, kHeadWidth>;
+using ValueTile = Tile<kKeyTile, kValueWidth>;
+using BiasTile = Tile<64 * kConsumers, kKeyTile>;
+
+struct Work {
+  int batch, first_head, first_token;
+  int first_key;  // of the first tile walked
+  int tiles;      // negative when there is no more work
+};
+
+struct KeyStep {
+  int first_key;
+  bool mixed;
+};
+
+// `Rows` holds one consumer's inputs. Its result is written over them, and stored from there.
+template <typename Rows>
+struct QueryMajorShared {
+  static constexpr int kBiasRing = kBiasStages ? kBiasStages : 1;
+
+  Rows rows[kQueryStages][kConsumers];
+  KeyTile keys[kKeyStages];
+  ValueTile values[kKeyStages];
+  Tiles<BiasTile, kBiasStages> bias;
+  Ring<kQueryStages> row_ring;
+  Ring<kKeyStages> key_ring, value_ring;
+  Ring<kBiasRing> bias_ring;
+  Work work[kQueryStages];
+  KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
+
+  DEVICE void init() {
+    static_assert(sizeof(*this) <= kMaxSharedBytes);
+    if (threadIdx.x != 0) return;
+    row_ring.init(1, kConsumers);
+    key_ring.init(1, kConsumerWarps);
+    value_ring.init(1, kConsumerWarps);
+    if constexpr (kBiasStages) bias_ring.init(1, kConsumerWarps);
+  }
+};
+
+template <typename Rows>
+DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared) {
+  const int tokens = kConsumers * plan.warpgroup_tokens;
+  u32 item = 0, use = 0;
+  Assignment assigned;
+#pragma unroll 1
+  for (int round = 0; assign(plan.schedule, round, assigned); ++round, ++item) {
+    const int batch = assigned.batch, head = assigned.part * plan.packed_heads.value;
+    const int token = (plan.schedule.tiles - 1 - assigned.rank) * tokens;
+    const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, tokens);
+    const int begin = span.begin / 8 * 8;  // bias tiles start on 16 bytes
+    const int steps = ceil_div(span.end - begin, kKeyTile), first_key = begin + (steps - 1) * kKeyTile;
+    const auto content = [&](int step) {
+      const int key = first_key - step * kKeyTile;
+      u32 content = 0;
+#pragma unroll 1
+      for (int other = head; other < head + (p.mask_strides.head ? plan.packed_heads.value : 1); ++other)
+        content |= mask_content(p, mask_cells_of(p, batch, other), {token, token + tokens}, {key, key + kKeyTile});
+      return content;
+    };
+    const int tiles = count_unmasked(steps, content);
+
+    Rows::prefetch(p, batch, head, token, tokens);
+    shared.row_ring.await_empty(item);
+    if (elected()) {
+      const u32 stage = shared.row_ring.stage(item);
+      Barrier& done = shared.row_ring.filled(item);
+      shared.work[stage] = {batch, head, token, first_key, tiles};
+      done.expect(Rows::kLoadedSlabs * 128 * tokens * plan.packed_heads.value);
+      Coordinates at = token_box<Side::kQuery>(p, batch, head, token);
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer, at.x[2] += plan.warpgroup_tokens)
+        shared.rows[stage][consumer].load(plan, at, done);
+    }
+
+    const Coordinates origin = token_box<Side::kKey>(p, batch, divide(head, plan.group).quotient, 0);
+    const int bias_plane = kBiasStages ? plane_index(p.bias_strides, batch, head) : 0;
+    for_unmasked(steps, content, [&](int step, bool mixed) {
+      const int key = first_key - step * kKeyTile;
+      const u32 stage = shared.key_ring.stage(use);
+      Coordinates at = origin;
+      at.x[2] += key;
+      shared.key_ring.await_empty(use);
+      if (elected()) {
+        if constexpr (kHasMask) shared.steps[stage] = {key, mixed};
+        shared.key_ring.filled(use).expect(sizeof(KeyTile));
+        shared.keys[stage].load(plan.key, at, shared.key_ring.filled(use));
+      }
+      if constexpr (kBiasStages) {
+        shared.bias_ring.await_empty(use);
+        if (elected()) {
+          Barrier& done = shared.bias_ring.filled(use);
+          done.expect(sizeof(BiasTile));
+          shared.bias[shared.bias_ring.stage(use)].load(plan.bias, {key, token, bias_plane}, done);
+        }
+      }
+      shared.value_ring.await_empty(use);
+      if (elected()) {
+        shared.value_ring.filled(use).expect(sizeof(ValueTile));
+        shared.values[stage].load(plan.value, at, shared.value_ring.filled(use));
+      }
+      ++use;
+    });
+  }
+  shared.row_ring.await_empty(item);
+  if (elected()) {
+    shared.work[shared.row_ring.stage(item)].tiles = -1;
+    shared.row_ring.filled(item).arrive();
+  }
+}
+
+// A consumer's side of the walk.
+template <typename Rows>
+struct QueryWalk {
+  static constexpr int kStoreBarriers = 1;  // named barriers from this one on, one for each consumer
+
+  const Params& p;
+  const QueryMajor& plan;
+  QueryMajorShared<Rows>& shared;
+  const int consumer;
+  u32 item = 0, use = 0;
+  int tiles;       // that the block walks
+  int begin, end;  // those among them that this consumer's rows can see
+  int first_key;
+  Line<Side::kQuery> lines[2];
+
+  struct Row {
+    int batch, token, head;  // the token is beyond every array in rows that the packing leaves over
+  };
+
+  DEVICE const Work& work() const { return shared.work[shared.row_ring.stage(item)]; }
+  DEVICE Rows& rows() const { return shared.rows[shared.row_ring.stage(item)][consumer]; }
+  DEVICE int first_token() const { return work().first_token + consumer * plan.warpgroup_tokens; }
+
+  DEVICE Row row(int index) const {
+    const auto [token, head] = divide(16 * warp_in_warpgroup() + fragment_row(index), plan.packed_heads);
+    return {work().batch, token < plan.warpgroup_tokens ? first_token() + token : kMaxOffset, work().first_head + head};
+  }
+
+  // Waits for the next rows, and returns false if there are none.
+  DEVICE bool next() {
+    shared.row_ring.await_full(item);
+    tiles = uniform(work().tiles);
+    if (tiles < 0) {
+      await_store_reads();
+      return false;
+    }
+    first_key = uniform(work().first_key);
+    begin = 0, end = tiles;
+    if (!kHasMask && tiles > 1) {
+      const Span own = reach_of_tile<Side::kQuery, kHasSegments>(p, work().batch, first_token(), plan.warpgroup_tokens);
+      const auto tile_of = [&](int key) { return int(u32(first_key + kKeyTile - 1 - key) / kKeyTile); };
+      begin = uniform(own.end ? tile_of(own.end - 1) : 0);
+      end = uniform(own.end ? tile_of(own.begin) + 1 : 0);
+    }
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const auto [batch, token, head] = row(index);
+      lines[index].set_token(p, batch, token);
+      lines[index].set_head(p, batch, head);
+    }
+    return true;
+  }
+
+  DEVICE KeyTile& keys(u32 which) const { return shared.keys[shared.key_ring.stage(which)]; }
+  DEVICE ValueTile& values(u32 which) const { return shared.values[shared.value_ring.stage(which)]; }
+
+  // Valid from the arrival of the current keys until their release.
+  DEVICE KeyStep step(int tile) const {
+    if constexpr (!kHasMask) return {first_key - tile * kKeyTile, false};
+    const KeyStep step = shared.steps[shared.key_ring.stage(use)];
+    return {uniform(step.first_key), bool(uniform(step.mixed))};
+  }
+
+  // Lets a tile that these rows cannot see go by.
+  DEVICE void skip() {
+    shared.key_ring.await_full(use);
+    shared.key_ring.release(use);
+    if constexpr (kBiasStages) {
+      shared.bias_ring.await_full(use);
+      shared.bias_ring.release(use);
+    }
+    shared.value_ring.await_full(use);
+    shared.value_ring.release(use);
+    ++use;
+  }
+
+  // Calls visit(i, bias of value i, bias of value i + 1) for each pair of values in the current tile.
+  template <typename Visit>
+  DEVICE void with_bias(int key, Visit visit) {
+    if constexpr (kBiasStages) shared.bias_ring.await_full(use);
+#pragma unroll
+    for (int first = 0; first < kKeyTile / 2; first += 8) {
+      u32 pairs[4];
+      if constexpr (kBiasStages) shared.bias[shared.bias_ring.stage(use)].read(pairs, first / 8, 64 * consumer);
+#pragma unroll
+      for (int i = first; i < first + 8; i += 2) {
+        if constexpr (kBiasStages) {
+          const float2 bias = unpack<BiasElement>(pairs[i / 2 % 4]);
+          visit(i, bias.x, bias.y);
+        } else {
+          visit(i, lines[row_of(i)].bias(p, key + column_of(i)), lines[row_of(i)].bias(p, key + column_of(i + 1)));
+        }
+      }
+    }
+    if constexpr (kBiasStages) shared.bias_ring.release(use);
+  }
+
+  // Hands the previous rows' buffer back once their result has left it. Waiting until now hides that wait.
+  DEVICE void release_previous_rows() {
+    if (kQueryStages > 1 && item > 0) release_rows(item - 1);
+  }
+
+  // Stores the result, each row times its factor, and moves on.
+  template <int N>
+  DEVICE void store(const float (&result)[N], const float (&factors)[2]) {
+    auto& tile = rows().result();
+#pragma unroll
+    for (int first = 0; first < N; first += 8) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = first; i < first + 8; i += 2)
+        pairs[i / 2 % 4] = pack<Element>(result[i] * factors[row_of(i)], result[i + 1] * factors[row_of(i)]);
+      tile.write(pairs, first / 8);
+    }
+    fence_async_proxy();
+    named_sync(kStoreBarriers + consumer, 128);
+    if (is_storing()) {
+      tile.store(plan.result, {0, work().first_head, first_token(), 0, work().batch});
+      commit_stores();
+    }
+    if constexpr (kQueryStages == 1) release_rows(item);
+    ++item;
+  }
+
+  // Moves on without a result.
+  DEVICE void discard() {
+    named_sync(kStoreBarriers + consumer, 128);
+    if constexpr (kQueryStages == 1) release_rows(item);
+    ++item;
+  }
+
+ private:
+  DEVICE static bool is_storing() { return uniform(warp_in_warpgroup()) == 0 && elected(); }
+
+  DEVICE void release_rows(u32 which) {
+    if (!is_storing()) return;
+    await_store_reads();
+    shared.row_ring.empty[shared.row_ring.stage(which)].arrive();
+  }
+};
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,149 @@
+// Tiles of 16-bit numbers in shared memory, and the products over them.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace jaxflash::cuda {
+
+// Head sizes as the products see them. The copy engine fills the columns beyond the real size with zeros.
+inline constexpr int kHeadWidth = round_up(kHeadSize, 16), kValueWidth = round_up(kValueSize, 16);
+
+// Where the tokens from `token` of one head are in a tensor map that cuts its array off at a length.
+// sm90_maps.cc explains the shift.
+template <Side kSide>
+DEVICE Coordinates token_box(const Params& p, int batch, int head, int token) {
+  const bool cut = kSide == Side::kQuery ? p.query_lengths : p.key_lengths;
+  const int tokens = length<kSide>(p, batch);
+  return {0, head, token + capacity<kSide>(p) - tokens, cut ? tokens : 0, batch};
+}
+
+// Slabs of 64 columns under the 128-byte swizzle: 16-byte chunk c of row r lies at position c ^ r % 8.
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) Tile {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kSlabs = ceil_div(kColumns, 64);
+  static constexpr u32 kSlabBytes = kRows * 128;
+  static_assert(kRows % 8 == 0 && kRows <= 256 && kColumns % 16 == 0);
+
+  u8 bytes[kSlabs * kSlabBytes];
+
+  DEVICE u32 address(int row = 0, int slab = 0) const { return shared_address(this) + slab * kSlabBytes + row * 128; }
+
+  DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done, int first_row = 0) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(first_row, slab), &map, at, done);
+  }
+
+  DEVICE void store(const TensorMap& map, Coordinates at) const {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) store_box(&map, at, address(0, slab));
+  }
+
+  // This warp's 16 of the 64 rows from `first_row`, at columns 16 * step, in the layout of a product's left operand.
+  DEVICE void read(u32* pairs, int step, int first_row = 0) const { load_matrices(pairs, own_rows(first_row, step)); }
+  DEVICE void write(const u32* pairs, int step, int first_row = 0) { store_matrices(own_rows(first_row, step), pairs); }
+
+  template <int N>
+  DEVICE void read_all(u32 (&pairs)[N], int first_row = 0) const {
+#pragma unroll
+    for (int step = 0; step < N / 4; ++step) read(pairs + 4 * step, step, first_row);
+  }
+
+  // Like `read`, of the transpose: this warp's 16 of a slab's columns, at rows 16 * step.
+  DEVICE void read_transposed(u32* pairs, int step, int slab) const {
+    const int lane = lane_index(), chunk = 2 * warp_in_warpgroup() + lane / 8 % 2;
+    load_matrices_transposed(pairs, address(16 * step + lane / 16 * 8 + lane % 8, slab) + (chunk ^ lane % 8) * 16);
+  }
+
+  // Descriptor offsets of the 16 columns, or the 16 rows, that a product sums over in one step.
+  DEVICE static constexpr u32 columns_at(int step) { return step / 4 * kSlabBytes + step % 4 * 32; }
+  DEVICE static constexpr u32 rows_at(int step) { return step * 2048; }
+  DEVICE u32 described(int row = 0, int slab = 0) const { return describe(address(row, slab), kSlabBytes); }
+
+ private:
+  DEVICE u32 own_rows(int first_row, int step) const {
+    const int lane = lane_index();
+    const u32 first_chunk = (16 * warp_in_warpgroup() + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
+    return address(first_row, step / 4) + (first_chunk ^ step % 4 * 32);
+  }
+};
+
+// result = (64 rows of a) x transpose(b)
+template <typename A, typename B>
+DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const A& a, int first_row, const B& b) {
+  static_assert(A::kColumns == B::kColumns);
+  const u32 left = a.described(first_row), right = b.described();
+  wgmma<0, 0, 0>(result, descriptor(left, 0), descriptor(right, 0));
+#pragma unroll
+  for (int step = 1; step < B::kColumns / 16; ++step)
+    wgmma<1, 0, 0>(result, descriptor(left, A::columns_at(step)), descriptor(right, B::columns_at(step)));
+}
+
+template <typename B>
+DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const u32 (&a)[B::kColumns / 4], const B& b) {
+  const u32 right = b.described();
+  wgmma<0, 0>(result, a, descriptor(right, 0));
+#pragma unroll
+  for (int step = 1; step < B::kColumns / 16; ++step)
+    wgmma<1, 0>(result, a + 4 * step, descriptor(right, B::columns_at(step)));
+}
+
+// result += a x b
+template <typename B>
+DEVICE void multiply_add(float (&result)[B::kColumns / 2], const u32 (&a)[B::kRows / 4], const B& b) {
+  const u32 right = b.described();
+#pragma unroll
+  for (int step = 0; step < B::kRows / 16; ++step)
+    wgmma<1, 1>(result, a + 4 * step, descriptor(right, B::rows_at(step)));
+}
+
+// result = transpose(a slab of a) x (a slab of b)
+template <typename A, typename B>
+DEVICE void multiply_transpose(float (&result)[32], const A& a, int a_slab, const B& b, int b_slab) {
+  static_assert(A::kRows == B::kRows);
+  const u32 left = a.described(0, a_slab), right = b.described(0, b_slab);
+  wgmma<0, 1, 1>(result, descriptor(left, 0), descriptor(right, 0));
+#pragma unroll
+  for (int step = 1; step < B::kRows / 16; ++step)
+    wgmma<1, 1, 1>(result, descriptor(left, A::rows_at(step)), descriptor(right, B::rows_at(step)));
+}
+
+// The 64 rows that a warpgroup multiplies by one tile after another. Registers save shared memory's bandwidth.
+template <typename T, bool kInRegisters>
+struct Stationary {
+  const T& tile;
+  int first_row;
+  u32 pairs[T::kColumns / 4];
+
+  DEVICE Stationary(const T& tile, int first_row) : tile(tile), first_row(first_row) {
+    if constexpr (kInRegisters) {
+      tile.read_all(pairs, first_row);
+      pin(pairs);
+    }
+  }
+
+  template <typename B>
+  DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
+    if constexpr (kInRegisters) {
+      multiply_by_transpose(result, pairs, b);
+    } else {
+      multiply_by_transpose(result, tile, first_row, b);
+    }
+  }
+};
+
+// An array of tiles that takes no room when the configuration has no use for it. Such tiles are never touched.
+template <typename T, int kCount>
+struct Tiles {
+  T tiles[kCount];
+  DEVICE T& operator[](u32 index) { return tiles[index]; }
+};
+
+template <typename T>
+struct Tiles<T, 0> {
+  DEVICE T& operator[](u32) { return *reinterpret_cast<T*>(this); }
+};
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,19 @@
+// What every kernel family does before and after its own kernels.
+#pragma once
+
+#include "cuda/kernels/common/params.h"
+#include "cuda/launcher.h"
+
+namespace jaxflash::cuda {
+
+// Builds the kernels' argument, and launches the summaries of segment ids and mask that it points to.
+Params Plan(const Launcher& launcher, const ForwardProblem& problem);
+Params Plan(const Launcher& launcher, const BackwardProblem& problem);
+
+// Writes the row statistics, and clears `floats_per_row` of `accumulator` for each padded row.
+void PrepareRows(const Launcher& launcher, const Params& params, float* accumulator = nullptr, int floats_per_row = 0);
+
+// Sums the gradients of sinks and scales from the row statistics, if either is wanted.
+void SumHeads(const Launcher& launcher, const Params& params);
+
+}  // namespace jaxflash::cuda

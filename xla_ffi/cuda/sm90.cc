@@ -1,0 +1,154 @@
+// Launches the Hopper kernels that jaxflash/backends/cuda/sm90.py chose.
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "cuda/families.h"
+#include "cuda/sm90_maps.h"
+
+namespace jaxflash::cuda {
+namespace {
+
+constexpr int kSharedBytes = 227 * 1024;
+
+Divisor DivisorOf(int64_t value) {
+  const unsigned shift = std::bit_width(uint64_t(value - 1));
+  return {unsigned(value), unsigned((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
+}
+
+// `parts` is the units of one batch entry, and `role`'s settings say how to order them.
+Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Problem& problem, int64_t parts, int64_t tiles) {
+  const int64_t batch = problem.batch;
+  int* const claimed = launcher.Scratch<int>(problem, role + "_claimed");
+  if (claimed) launcher.Zero(claimed, sizeof(int));
+  const bool paired = launcher.Setting(role + "_paired"), batch_inner = launcher.Setting(role + "_batch_inner");
+  const int64_t units = batch * parts, unit_jobs = paired ? CeilDiv(tiles, 2) : tiles;
+  if (units * unit_jobs > std::numeric_limits<int32_t>::max() / 2) throw std::invalid_argument("too many tiles");
+  const int64_t section = std::min(launcher.Setting(role + "_section"), units), sections = CeilDiv(units, section);
+  return {.jobs = int(units * unit_jobs),
+          .tiles = int(tiles),
+          .sections = int(sections),
+          .paired = paired,
+          .claimed = claimed,
+          .section_jobs = DivisorOf(section * unit_jobs),
+          .section_units = DivisorOf(section),
+          .last_section_units = DivisorOf(units - (sections - 1) * section),
+          .inner_units = DivisorOf(batch_inner ? batch : parts),
+          .batch_inner = batch_inner};
+}
+
+TokenArray QuerySide(const Problem& p, const void* data, int64_t size) {
+  return {data, p.batch, p.queries, p.heads, size, p.query_lengths != nullptr};
+}
+
+TokenArray KeySide(const Problem& p, const void* data, int64_t size) {
+  return {data, p.batch, p.keys, p.kv_heads, size, p.key_lengths != nullptr};
+}
+
+template <typename Plan>
+void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Params& params, const Plan& plan) {
+  launcher.Launch(kernel, std::min(plan.schedule.jobs, launcher.multiprocessors()), kSharedBytes, params, plan);
+}
+
+// Launches the forward or the dQ kernel over `queries` queries.
+void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Problem& problem, const Params& params,
+                      int64_t queries, void* result, int64_t result_size) {
+  const auto setting = [&](const char* name) { return launcher.Setting(kernel.role + name); };
+  const int heads = setting("_packed_heads"), tokens = 64 / heads, consumers = setting("_consumers");
+  QueryMajor plan{};
+  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), tokens, heads);
+  plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), setting("_tile"));
+  plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), setting("_tile"));
+  if (setting("_stages_bias")) plan.bias = BiasMap(params, problem.bias_layout.elements, 64 * consumers);
+  if (params.d_out) {
+    plan.out = TokenMap(QuerySide(problem, params.out, problem.value_size), tokens, heads);
+    plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), tokens, heads);
+  }
+  if (result)
+    plan.result = TokenMap({result, problem.batch, problem.queries, problem.heads, result_size, false}, tokens, heads);
+  plan.schedule =
+      ScheduleOf(launcher, kernel.role, problem, problem.heads / heads, CeilDiv(queries, consumers * tokens));
+  plan.packed_heads = DivisorOf(heads);
+  plan.group = DivisorOf(params.group);
+  plan.warpgroup_tokens = tokens;
+  LaunchPersistent(launcher, kernel, params, plan);
+}
+
+// Launches the dK and dV kernel for those of the two that `params` points to.
+void LaunchKeyMajor(const Launcher& launcher, const std::string& role, const Problem& problem, const Params& params,
+                    float* d_query_sums) {
+  const auto setting = [&](const char* name) { return launcher.Setting(role + name); };
+  const int queries = setting("_tile"), keys = 64 * setting("_consumers"), splits = setting("_splits");
+  KeyMajor plan{};
+  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), queries);
+  plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), queries);
+  plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
+  plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
+  if (setting("_stages_bias")) plan.bias = BiasMap(params, problem.bias_layout.elements, queries);
+  plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads * splits, CeilDiv(problem.keys, keys));
+  plan.splits = DivisorOf(splits);
+  plan.heads_inner = setting("_heads_inner");
+  plan.d_query_sums = d_query_sums;
+  plan.slots = problem.reproducible ? splits : 1;
+
+  const struct {
+    void* gradient;
+    float*& sums;
+    const char* section;
+    int64_t size;
+  } sides[] = {{params.d_key, plan.d_key_sums, "d_key_sums", problem.head_size},
+               {params.d_value, plan.d_value_sums, "d_value_sums", problem.value_size}};
+  const int64_t rows = problem.batch * problem.keys * problem.kv_heads;
+  for (const auto& side : sides) {
+    if (!side.gradient || splits == 1) continue;
+    side.sums = launcher.Scratch<float>(problem, side.section);
+    launcher.Zero(side.sums, plan.slots * rows * side.size * sizeof(float));
+  }
+  LaunchPersistent(launcher, {role, "backward_keys"}, params, plan);
+  for (const auto& side : sides) {
+    const int64_t vectors = rows * side.size / 8;
+    if (side.sums)
+      launcher.Launch({role, "finish_keys"}, CeilDiv(vectors, 256), 0, side.sums, plan.slots, side.gradient, vectors);
+  }
+}
+
+}  // namespace
+
+void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
+  LaunchQueryMajor(launcher, {"forward", "forward"}, problem, Plan(launcher, problem), problem.queries, problem.out,
+                   problem.value_size);
+}
+
+void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
+  Params params = Plan(launcher, problem);
+  float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums");
+  if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, CeilDiv(problem.head_size, 64) * 64);
+  if (params.d_bias && problem.reproducible) {
+    // BIAS
+  } else if (params.d_bias) {
+    launcher.Zero(params.d_bias, problem.bias_layout.elements * sizeof(float));
+  }
+  if (launcher.HasProgram("queries")) {
+    LaunchQueryMajor(launcher, {"queries", "backward_queries"}, problem, params, params.padded_queries, params.d_query,
+                     problem.head_size);
+  }
+
+  // Large heads leave registers for only one of dK and dV at a time.
+  if (launcher.HasProgram("values")) {
+    Params values = params;
+    values.d_key = values.d_sinks = values.d_scales = nullptr;
+    LaunchKeyMajor(launcher, "values", problem, values, nullptr);
+    params.d_value = nullptr;
+  }
+  if (launcher.HasProgram("keys")) {
+    LaunchKeyMajor(launcher, "keys", problem, params, d_query_sums);
+  } else {
+    SumHeads(launcher, params);
+  }
+  if (d_query_sums) {
+    launcher.Launch({"keys", "finish_queries"}, problem.batch * problem.heads * CeilDiv(problem.queries, 64), 0, params,
+                    d_query_sums);
+  }
+}
+
+}  // namespace jaxflash::cuda

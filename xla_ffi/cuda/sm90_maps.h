@@ -1,0 +1,23 @@
+// Tensor maps, through which Hopper's copy engine reads and writes tiles. All have five axes and 16-bit elements.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/kernels/common/params.h"
+#include "cuda/kernels/sm90/params.h"
+
+namespace jaxflash::cuda {
+
+// An array [batch, tokens, heads, size].
+struct TokenArray {
+  const void* data;
+  int64_t batch, tokens, heads, size;
+  bool has_lengths;  // whether a load must give zeros beyond a length that only the device knows
+};
+
+TensorMap TokenMap(const TokenArray& array, int box_tokens, int box_heads = 1);
+
+// Of a bias whose planes are whole and whose rows are multiples of 16 bytes.
+TensorMap BiasMap(const Params& params, int64_t elements, int box_queries);
+
+}  // namespace jaxflash::cuda
