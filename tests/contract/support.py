@@ -3,12 +3,13 @@
 import functools
 
 import jax
+import jax.extend
 
 IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "reference")
 
 # A call with one of these features must raise. Every other call must be served.
 REFUSED = {
-    "ascend": {"softcap", "alibi_slopes", "dropout_rate", "paged_attention", "d_bias", "d_scale", "d_lse"},
+    "ascend": {"softcap", "alibi_slopes", "dropout_rate", "paged_attention", "d_bias", "reproducible_gradients"},
 }
 
 
@@ -17,6 +18,8 @@ def features(call):
     found = {call.function, call.dtype.name, *call.arguments, *(f"d_{name}" for name in call.wanted)}
     if call.d_lse is not None:
         found.add("d_lse")
+    if call.wanted and call.arguments.get("reproducible"):
+        found.add("reproducible_gradients")
     return found
 
 
@@ -43,4 +46,6 @@ def is_emulated(implementation):
 
 
 def device(implementation):
+    if implementation == "ascend" and "jaxflash_ascend" in jax.extend.backend.backends():
+        return jax.devices("jaxflash_ascend")[-1]
     return _gpu() if runs_on_gpu(implementation) else jax.devices("cpu")[0]

@@ -1,0 +1,15 @@
+"""Lets JAX find Ascend NPUs. JAX imports this in every program, so it imports jaxflash only where CANN loads."""
+
+import ctypes
+import os
+
+
+def initialize() -> None:
+    try:
+        ctypes.CDLL(os.path.join(os.environ.get("JAXFLASH_CANN_PATH", ""), "libascendcl.so"), os.RTLD_LAZY)
+    except OSError:
+        return
+
+    from jaxflash.backends.ascend import plugin
+
+    plugin.register()

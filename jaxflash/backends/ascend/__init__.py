@@ -1,0 +1,81 @@
+"""The Ascend backend: Huawei's aclnn attention operators, behind the PJRT plugin or staged from the CPU platform."""
+
+import functools
+import math
+
+import jax
+
+from jaxflash.backends.ascend import inference, layout, operators, runtime, training
+from jaxflash.backends.ascend.constraints import ConstraintError
+from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+
+def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
+    """Why the operators cannot serve a call, or None if they can."""
+    lacking = {
+        "softcap": spec.softcap is not None,
+        "dropout in jaxflash's pattern (dropout_rate)": spec.dropout_rate > 0,
+        "alibi_slopes (pass them as a bias)": operands.alibi_slopes is not None,
+        "paged_attention": operands.page_table is not None,
+        "a gradient for the bias": wanted is not None and wanted.bias,
+        "reproducible gradients": wanted is not None and spec.reproducible,
+    }
+    if names := [name for name, is_used in lacking.items() if is_used]:
+        return f"the Ascend operators do not offer {', nor '.join(names)}"
+    try:
+        chip = runtime.chip()
+    except RuntimeError as error:
+        return str(error)
+
+    shapes = _shapes(operands)
+    try:
+        training.check(chip, shapes)
+    except ConstraintError as error:
+        for_training = f"for {operators.SCORE}, {error}"
+        if wanted is not None:
+            return for_training
+        for_inference = _inference_refusal(chip, spec, shapes)
+        return for_inference and f"for {operators.PROMPT}, {for_inference}; {for_training}"
+    return None
+
+
+def kernel(spec: Spec, operands: Operands) -> str:
+    """The operator that would serve a call."""
+    return operators.SCORE if _inference_refusal(runtime.chip(), spec, _shapes(operands)) else operators.PROMPT
+
+
+def forward(spec: Spec, operands: Operands) -> Outputs:
+    """The forward pass, on arrays shaped as `Operands` says."""
+    batch = operands.query.shape[:-3]
+    merged = layout.one_batch_axis(operands, batch)
+    if kernel(spec, operands) == operators.PROMPT:
+        return layout.with_batch_axes(Outputs(inference.forward(runtime.chip(), spec, merged)), batch)
+    return layout.with_batch_axes(training.forward(spec, merged), batch)
+
+
+def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    """The wanted gradients, each shaped like its operand."""
+    batch = operands.query.shape[:-3]
+    operands, outputs, cotangents = layout.one_batch_axis((operands, outputs, cotangents), batch)
+    return layout.with_batch_axes(training.backward(spec, operands, outputs, cotangents, wanted), batch)
+
+
+def _shapes(operands: Operands) -> Operands:
+    """The shapes and dtypes of the operands once they have one batch axis."""
+    batch = operands.query.shape[:-3]
+
+    def merged(array: jax.Array) -> jax.ShapeDtypeStruct:
+        size = 1 if math.prod(array.shape[: len(batch)]) == 1 else math.prod(batch)
+        return jax.ShapeDtypeStruct((size, *array.shape[len(batch) :]), array.dtype)
+
+    return jax.tree.map(merged, operands)
+
+
+@functools.lru_cache(maxsize=256)
+def _inference_refusal(chip: str, spec: Spec, shapes: Operands) -> str | None:
+    """Tracing the call meets every constraint on the way, so that each is stated once."""
+    try:
+        jax.eval_shape(functools.partial(inference.forward, chip, spec), shapes)
+    except ConstraintError as error:
+        return str(error)
+    return None

@@ -1,0 +1,26 @@
+"""Makes the NPUs a JAX platform. jax_plugins/jaxflash_ascend.py calls this where CANN is installed."""
+
+import logging
+
+from jax._src import xla_bridge
+from jaxlib.mlir.dialects import stablehlo
+
+from jaxflash import dispatch, primitives
+from jaxflash.backends.ascend import programs, runtime
+
+# Below the CPU's, since only attention runs on an NPU: arrays go there when they are put there.
+_PRIORITY = -100
+
+
+def register() -> None:
+    """Registers the platform, unless CANN finds no NPU that it can use."""
+    try:
+        runtime.chip()
+    except RuntimeError as error:
+        # JAX would stop every program over a registered platform that fails to start.
+        logging.getLogger(__name__).info("No %s platform: %s", dispatch.ASCEND_PLATFORM, error)
+        return
+    version = [int(part) for part in stablehlo.get_current_version().split(".")]
+    api = runtime.extension().plugin(programs.compile_program, version)
+    xla_bridge.register_plugin(dispatch.ASCEND_PLATFORM, priority=_PRIORITY, c_api=api)
+    primitives.register_platform(dispatch.ASCEND_PLATFORM)
