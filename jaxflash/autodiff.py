@@ -15,9 +15,9 @@ from jaxflash.spec import Cotangents, Operands, Outputs, Spec, Wanted
 
 Result = tuple[jax.Array, jax.Array | None]
 
-_SAVED = "jaxflash_outputs"
+CHECKPOINT_NAME = "jaxflash_outputs"
 # For `jax.checkpoint`: keeps each call's output and L, so that the backward pass need not run the forward kernel again.
-remat_policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
+remat_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
 
 
 def attend(spec: Spec, operands: Operands) -> Result:
@@ -51,7 +51,7 @@ def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
     wanted = Wanted(*(getattr(getattr(primals, name), "perturbed", False) for name in Wanted._fields))
     operands = custom_vjp_primal_tree_values(primals)
     outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, wanted)
-    outputs = jax.tree.map(lambda array: checkpoint_name(array, _SAVED), outputs)
+    outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
     return _result(spec, outputs), (operands, outputs, _Static(wanted))
 
 

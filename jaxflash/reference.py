@@ -36,7 +36,7 @@ def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Arr
     dtype = jnp.promote_types(operands.query.dtype, jnp.float32)
     query = operands.query.astype(dtype)
     key, value = (_per_query_head(spec, operands, array) for array in (operands.key, operands.value))
-    distance, visible = _geometry(spec, operands, key.shape[-3])
+    distance, visible = geometry(spec, operands, key.shape[-3])
 
     # Padding may hold NaN, which a zero weight would not cancel.
     query = jnp.where(visible.any(-1).mT[..., None], query, 0)
@@ -70,7 +70,7 @@ def sees_a_key(scores: jax.Array) -> jax.Array:
     return (scores != -jnp.inf).any(-1).mT[..., None]
 
 
-def _geometry(spec: Spec, operands: Operands, keys: int) -> tuple[jax.Array, jax.Array]:
+def geometry(spec: Spec, operands: Operands, keys: int) -> tuple[jax.Array, jax.Array]:
     """How far each query lies after each key, and whether it sees it `[*B, N, T, S]`."""
     *batch, queries, heads, _ = operands.query.shape
     i, j = jnp.arange(queries, dtype=jnp.int32)[:, None], jnp.arange(keys, dtype=jnp.int32)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxflash import primitives
-from jaxflash.autodiff import _SAVED, Result
+from jaxflash.autodiff import CHECKPOINT_NAME, Result
 from jaxflash.merging import merge
 from jaxflash.operands import uses_positions, with_dropout_origin
 from jaxflash.ring.schedule import Index, Pair, Ring
@@ -61,7 +61,7 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     for hops in ring.sweeps():
         totals = ring.sweep(hops, own_keys, visit, totals)
     out, lse = _join(totals, operands)
-    outputs = Outputs(checkpoint_name(out.astype(operands.query.dtype), _SAVED), checkpoint_name(lse, _SAVED))
+    outputs = Outputs(checkpoint_name(out.astype(operands.query.dtype), CHECKPOINT_NAME), checkpoint_name(lse, CHECKPOINT_NAME))
     return (outputs.out, outputs.lse if spec.residuals else None), (operands, outputs)
 
 

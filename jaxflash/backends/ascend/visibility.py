@@ -79,7 +79,7 @@ def dense(spec: Spec, operands: Operands) -> jax.Array:
     per_head = operands.mask is not None and operands.mask.shape[1] > 1
     is_shared = is_static(operands._replace(mask=None)) and not per_head
     one_head = jax.ShapeDtypeStruct((1 if is_shared else batch, queries, 1, 1), operands.query.dtype)
-    return reference._geometry(spec, operands._replace(query=one_head), operands.key.shape[1])[1]
+    return reference.geometry(spec, operands._replace(query=one_head), operands.key.shape[1])[1]
 
 
 def rows_with_keys(spec: Spec, operands: Operands) -> jax.Array:
