@@ -59,5 +59,5 @@ def errors(trial: Trial, implementation: str | None) -> dict[str, float]:
         expected = _evaluate(trial, widened | traced, "reference")
     return {
         name: float(np.linalg.norm(results[name].astype(np.float32) - exact) / np.linalg.norm(exact))
-        for name, exact in expected.items()
+        for name, exact in sorted(expected.items(), key=lambda item: item[0] != "out")
     }

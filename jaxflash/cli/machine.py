@@ -56,6 +56,8 @@ def device_for(backend: str) -> Any:
 
 def probe(backend: str) -> jaxflash.Explanation | str:
     """What a backend would do with an ordinary call, or why it cannot run here."""
+    if backend.startswith("cuda") and not has_nvidia_gpu():
+        return "JAX sees no NVIDIA GPU; if there is one, install jaxflash with the extra cuda13 or cuda12"
     array = jax.ShapeDtypeStruct((1, 1024, 8, 64), jnp.bfloat16)
     try:
         with jax.default_device(device_for(backend)):

@@ -73,7 +73,7 @@ SWEEP = [
     *(
         Case(f"tokens-{tokens}-d{size}", max(1, 16384 // tokens), tokens, 16, 4, size)
         for size in (64, 128)
-        for tokens in (512, 1500, 4097, 20000, 65536)
+        for tokens in (512, 1500, 4098, 20000, 65536)  # JAX cannot differentiate cuDNN at odd lengths
     ),
     *(
         Case(f"noncausal-{tokens}-d{size}", 16384 // tokens, tokens, 16, 4, size, causal=False)

@@ -41,7 +41,7 @@ def _unbatched(inputs: Inputs) -> list[Any]:
 def _jaxflash(case: Case, implementation: str | None) -> Attend:
     def attend(inputs: Inputs) -> jax.Array:
         query, key, value = _qkv(inputs)
-        options = workload.masking(case) | {"implementation": implementation}
+        options: dict[str, Any] = workload.masking(case) | {"implementation": implementation}
         if case.sinks:
             options["sinks"] = inputs["sinks"]
         if case.page_size:

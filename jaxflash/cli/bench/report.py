@@ -34,16 +34,14 @@ def _megabytes(measurement: Measurement) -> str:
     return "-" if measurement.temporary_bytes is None else f"{measurement.temporary_bytes / 1e6:.1f}"
 
 
+def _ratio(speedup: float | None) -> Text:
+    return Text(f"{speedup:.2f}x", "green" if speedup >= 1 else "yellow") if speedup else Text("-")
+
+
 def _peer_cells(row: Row, name: str) -> list[Text | str]:
     if name not in row.measurements:
         return ["-"] * 3
-    measurement, speedup = row.measurements[name], row.speedup(name)
-    ratio = (
-        Text(f"{speedup:.3g}x" if speedup >= 10 else f"{speedup:.2f}x", "green" if speedup >= 1 else "yellow")
-        if speedup
-        else "-"
-    )
-    return [_milliseconds(measurement), ratio, _megabytes(measurement)]
+    return [_milliseconds(row.measurements[name]), _ratio(row.speedup(name)), _megabytes(row.measurements[name])]
 
 
 def show(rows: Sequence[Row]) -> None:
@@ -60,7 +58,7 @@ def show(rows: Sequence[Row]) -> None:
         table.add_column(heading, justify="right")
     for row in rows:
         ours, teraflops = row.measurements[OURS], row.teraflops(OURS)
-        cells = [_milliseconds(ours), f"{teraflops:.3g}" if teraflops else "-", _megabytes(ours)]
+        cells: list[Text | str] = [_milliseconds(ours), f"{teraflops:.3g}" if teraflops else "-", _megabytes(ours)]
         table.add_row(row.case.name, row.passes, *cells, *(cell for name in peers for cell in _peer_cells(row, name)))
 
     console = terminal.console()
