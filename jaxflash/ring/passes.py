@@ -61,7 +61,9 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     for hops in ring.sweeps():
         totals = ring.sweep(hops, own_keys, visit, totals)
     out, lse = _join(totals, operands)
-    outputs = Outputs(checkpoint_name(out.astype(operands.query.dtype), CHECKPOINT_NAME), checkpoint_name(lse, CHECKPOINT_NAME))
+    outputs = Outputs(
+        checkpoint_name(out.astype(operands.query.dtype), CHECKPOINT_NAME), checkpoint_name(lse, CHECKPOINT_NAME)
+    )
     return (outputs.out, outputs.lse if spec.residuals else None), (operands, outputs)
 
 
