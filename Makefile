@@ -18,7 +18,7 @@ NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -name kernels -prune -o -t
 SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
 C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
-.PHONY: help demo test bench lint test-emulated test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
+.PHONY: help demo test bench lint test-emulated test-amd test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
 .DELETE_ON_ERROR:
 
 help:
@@ -41,6 +41,10 @@ lint: .venv/extra-test .venv/extra-lint ## ruff, mypy and clang-format
 
 test-emulated: .venv/extra-test ## the rest of the shared suite on interpreted Pallas, the reference and the CPU
 	$(PYTEST) -m slow tests/contract tests/cli
+
+test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; needs Linux, but no GPU
+	$(PIP) "triton==3.9.*"
+	$(PYTEST) -m slow -rP tests/pallas
 
 # From inside tests/, so that the wheel is imported and not the checkout.
 test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals, under its newest release

@@ -1,0 +1,78 @@
+"""Compiles the kernels to AMD code objects, with no AMD GPU. `make test-amd` installs Triton and runs this."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import triton_compiler
+from contract.cases import CASES
+from contract.running import program, traced_inputs
+
+import jaxflash
+
+LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", LDS_BYTES)]
+
+# Batch, tokens, query heads, KV heads, head size, options.
+MODELS = {
+    "gpt_oss": (1, 8192, 64, 8, 64, {}),
+    "gpt_oss_one_kv_head": (1, 8192, 8, 1, 64, {}),
+    "gpt_oss_window": (1, 8192, 64, 8, 64, {"local_window_size": (127, 0)}),
+    "llama": (2, 8192, 32, 8, 128, {}),
+}
+
+
+@pytest.fixture
+def compile_all(architecture, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as in XLA
+
+    def compile_function(function, *arguments):
+        kernels = triton_compiler.lower(architecture, function, *arguments)
+        objects = {name: triton_compiler.compile_for_amd(x, architecture, tmp_path) for name, x in kernels.items()}
+        assert objects
+        for name, code in objects.items():
+            print(f"{architecture} {name}: {code.registers} registers, {code.lds_bytes / 1024:.0f} KiB of LDS")
+            assert code.binary.startswith(b"\x7fELF"), name
+            assert code.matrix_instructions > 0, name
+            assert code.lds_bytes <= LDS_BYTES[architecture], name
+        return objects
+
+    return compile_function
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_models_compile_without_spills(compile_all, model):
+    batch, tokens, heads, kv_heads, size, options = MODELS[model]
+    query, key = (jax.ShapeDtypeStruct((batch, tokens, count, size), jnp.bfloat16) for count in (heads, kv_heads))
+    sinks = jax.ShapeDtypeStruct((heads,), jnp.float32) if model.startswith("gpt_oss") else None
+
+    def both_passes(d_out, *inputs):
+        out, pullback = jax.vjp(
+            lambda q, k, v, s: jaxflash.attention(q, k, v, sinks=s, is_causal=True, **options), *inputs
+        )
+        return out, pullback(d_out)
+
+    objects = compile_all(both_passes, query, query, key, key, sinks)
+    spills = {name: (code.spilled_registers, code.scratch_bytes) for name, code in objects.items()}
+    assert spills == dict.fromkeys(["jaxflash_forward", "jaxflash_dq", "jaxflash_dkv"], (0, 0))
+
+
+# Between them these use every row of the tile tables.
+@pytest.mark.parametrize(
+    "case",
+    [
+        "everything",
+        "everything_head_256_reproducible",
+        "bias_shared_by_heads",
+        "head_256",
+        "varlen_options",
+        "paged",
+        "float32",
+        "float32_highest",
+        "float32_head_256",
+    ],
+)
+def test_options_compile_within_lds(compile_all, case):
+    call = CASES[case]()
+    compile_all(program(call, None), traced_inputs(call))

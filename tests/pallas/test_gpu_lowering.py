@@ -1,0 +1,92 @@
+"""What the backend emits for AMD and NVIDIA GPUs. Lowering needs neither."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import triton_compiler
+from contract.cases import CASES
+from contract.running import program, traced_inputs
+
+import jaxflash
+from jaxflash.backends.pallas.target import Target, detect
+
+BOTH_PASSES = {"jaxflash_forward", "jaxflash_dq", "jaxflash_dkv"}
+
+
+def kernels(device, case, implementation="pallas"):
+    call = CASES[case]()
+    return triton_compiler.lower(device, program(call, implementation), traced_inputs(call))
+
+
+@pytest.mark.parametrize("device", ["gfx942", "NVIDIA H100"])
+def test_all_options_together_lower_to_valid_triton(device):
+    found = kernels(device, "everything")
+    assert set(found) == BOTH_PASSES | {"jaxflash_dbias"}
+    assert all("tt.dot" in triton_compiler.source(kernel) for kernel in found.values())
+
+
+def test_rocm_picks_these_kernels_and_gets_no_ptx():
+    found = kernels("gfx950", "gpt_oss", implementation=None)
+    assert set(found) == BOTH_PASSES
+    assert not any("inline_asm" in triton_compiler.source(kernel) for kernel in found.values())
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"), [("only_d_query", "dq"), ("only_d_value_and_d_sinks", "dkv"), ("only_d_bias", "dbias")]
+)
+def test_unwanted_gradients_launch_no_kernel(case, expected):
+    assert set(kernels("gfx942", case)) == {"jaxflash_forward", f"jaxflash_{expected}"}
+
+
+@pytest.mark.parametrize(
+    ("platform", "device", "expected"),
+    [
+        ("rocm", "gfx942", Target.GFX942),
+        ("rocm", "gfx950", Target.GFX950),
+        ("rocm", "gfx90a", Target.GFX942),
+        ("cuda", "NVIDIA H200", Target.SM90),
+        ("cuda", "NVIDIA L4", Target.SM80),
+        ("cpu", "cpu", Target.INTERPRETER),
+    ],
+)
+def test_the_device_picks_the_tile_table(platform, device, expected):
+    with triton_compiler.abstract_device(device):
+        assert detect(platform) is expected
+
+
+def test_a_mask_of_over_two_billion_entries_gets_64_bit_offsets():
+    def attend(x, mask):
+        return jaxflash.attention(x, x, x, mask=mask)
+
+    tokens = 2**16
+    x, mask = jax.ShapeDtypeStruct((tokens, 1, 64), jnp.bfloat16), jax.ShapeDtypeStruct((tokens, tokens), bool)
+    assert "xi64>" in triton_compiler.source(triton_compiler.lower("gfx942", attend, x, mask)["jaxflash_forward"])
+
+
+def test_64_bit_mode_changes_no_kernel_arithmetic():
+    with jax.enable_x64():
+        found = kernels("gfx942", "everything")
+    assert set(found) == BOTH_PASSES | {"jaxflash_dbias"}
+    assert not any("xf64>" in triton_compiler.source(kernel) for kernel in found.values())
+
+
+class TestWithoutPallasTriton:
+    @pytest.fixture(autouse=True)
+    def remove_it(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+
+    x = np.ones((1, 3, 1, 5), np.float32)  # a shape that no other test has left in JAX's caches
+
+    def test_forcing_it_names_the_cause(self):
+        with pytest.raises(ValueError, match=r"lacks Pallas-Triton.*install a JAX that has it"):
+            jaxflash.attention(self.x, self.x, self.x, implementation="pallas")
+
+    def test_rocm_falls_back_and_names_the_cause(self):
+        with pytest.warns(jaxflash.FallbackWarning, match="lacks Pallas-Triton"):
+            assert not triton_compiler.lower("gfx942", jaxflash.attention, self.x, self.x, self.x)
+
+    def test_other_implementations_work(self):
+        np.testing.assert_allclose(jaxflash.attention(self.x, self.x, self.x, implementation="reference"), 1, 1e-6)
