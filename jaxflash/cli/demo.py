@@ -15,12 +15,12 @@ _REFERENCE_TOKENS = 1024  # the reference needs quadratic memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tokens", type=terminal.positive(int), help="default: 8192 on a GPU, 2048 elsewhere")
+    parser.add_argument("--tokens", type=terminal.positive(int), help="default: 8192 on a GPU, 1024 elsewhere")
 
 
 def _layers(tokens: int | None) -> list[Case]:
     """gpt-oss alternates these two. Off a GPU, one of its eight KV heads is enough."""
-    size = (1, tokens or 8192, 64, 8, 64) if machine.has_gpu() else (1, tokens or 2048, 8, 1, 64)
+    size = (1, tokens or 8192, 64, 8, 64) if machine.has_gpu() else (1, tokens or 1024, 8, 1, 64)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return [
         Case(name, *size, dtype=dtype, sinks=True, window=window) for name, window in (("full", None), ("window", 128))
