@@ -19,11 +19,14 @@ bool Any(const T* values, Range range, Predicate holds) {
   return found;
 }
 
-bool MaySee(const Row& row, Range keys) {
-  keys = keys & row.keys;
-  if (keys.empty()) return false;
+bool PassesMaskAndSegments(const Row& row, Range keys) {
   if (row.mask && !Any(row.mask, keys, [](uint8_t visible) { return visible != 0; })) return false;
   return !row.segments || Any(row.segments, keys, [&](int32_t id) { return id == row.segment; });
+}
+
+inline bool MaySee(const Row& row, Range keys) {
+  keys = keys & row.keys;
+  return !keys.empty() && (!(row.mask || row.segments) || PassesMaskAndSegments(row, keys));
 }
 
 }  // namespace

@@ -143,6 +143,7 @@ class BackwardPass {
     const Matrix d_out(1, p_.value_size);
     for (size_t i = 0; i < chunk.rows.size(); ++i) {
       const Row& row = chunk.rows[i];
+      if (p_.d_query) LookAhead(p_, chunk, i, p_.d_query, p_.head_size);
       // A row that sees nothing may still have met another row's NaN.
       if (row.keys.empty() && NeedsQuerySums(p_)) query_sums.From(i).Clear(1);
       if (p_.d_query) WriteRow(p_.d_query, p_.dtype, row.index, p_.head_size, ScaleOf(p_, row), query_sums[i]);

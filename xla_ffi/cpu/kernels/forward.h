@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/tiles.h"
 
 namespace jaxflash::cpu {
 namespace {
@@ -44,25 +45,27 @@ class ForwardWorker {
   ForwardWorker(const ForwardProblem& p, int64_t rows)
       : p_(p),
         queries_(rows, p.head_size),
-        transposed_keys_(RoundUp(p.head_size, kLanes), kTileKeys),
         values_(kTileKeys, p.value_size),
-        scores_(kBlockRows, kTileKeys) {
+        scores_(kBlockRows, kTileKeys),
+        key_dots_(p, p.key, p.head_size) {
     scores_.Clear(kBlockRows);
   }
 
   void Attend(const Chunk& chunk, Range tiles, PartialRows& partial) {
     partial.Reset(chunk.rows.size());
-    if (tiles.empty()) return;
-    ReadQueries(p_, chunk, queries_);
-    for (int64_t index = tiles.begin; index < tiles.end; ++index) {
-      const Range keys = KeysOf(index) & chunk.keys;
-      Range block = NextBlock(chunk, keys, 0, kBlockRows);
-      if (block.empty()) continue;
-      const Tile tile(p_, chunk, keys);
-      tile.CopyTransposed(p_.key, p_.head_size, transposed_keys_);
-      tile.Copy(p_.value, p_.value_size, values_);
-      for (; !block.empty(); block = NextBlock(chunk, keys, block.end, kBlockRows))
-        AttendBlock(chunk, block, keys, partial);
+    Tile tile(p_, chunk, tiles);
+    if (!tile.empty()) ReadQueries(p_, chunk, queries_);
+    while (!tile.empty()) {
+      const Tile next(p_, chunk, {tile.number + 1, tiles.end});
+      next.Prefetch(p_.key, p_.head_size, prefetcher_);
+      next.Prefetch(p_.value, p_.value_size, prefetcher_);
+      prefetcher_.Start();
+
+      key_dots_.Read(tile, prefetcher_);
+      tile.Copy(p_.value, p_.value_size, values_, prefetcher_);
+      for (Range block = tile.first_block; !block.empty(); block = NextBlock(chunk, tile.keys, block.end, kBlockRows))
+        AttendBlock(chunk, block, tile.keys, partial);
+      tile = next;
     }
   }
 
@@ -72,12 +75,12 @@ class ForwardWorker {
   static constexpr float kShiftSlack = 3;
 
   void AttendBlock(const Chunk& chunk, Range block, Range keys, PartialRows& partial) {
-    Multiply(
-        {scores_, queries_.From(block.begin), transposed_keys_, block.size(), keys.size(), p_.head_size, Update::kSet});
+    key_dots_.Take(queries_.From(block.begin), block.size(), scores_, prefetcher_);
     ApplyOptions(p_, chunk, block, keys, scores_, nullptr);
     Exponentiate(block, partial);
     if (p_.dropout_seeds) Drop(chunk, block, keys);
-    Multiply({partial.out.From(block.begin), scores_, values_, block.size(), p_.value_size, keys.size(), Update::kAdd});
+    Multiply({partial.out.From(block.begin), scores_, values_, block.size(), p_.value_size, keys.size(), Update::kAdd},
+             prefetcher_);
   }
 
   void Exponentiate(Range block, PartialRows& partial) {
@@ -109,13 +112,16 @@ class ForwardWorker {
   }
 
   const ForwardProblem& p_;
-  Matrix queries_, transposed_keys_, values_, scores_;
+  Matrix queries_, values_, scores_;
+  TileDots key_dots_;
+  Prefetcher prefetcher_;
 };
 
 // Adds the sinks, normalises, and writes the results.
 inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRows& partial) {
   for (size_t i = 0; i < chunk.rows.size(); ++i) {
     const Row& row = chunk.rows[i];
+    LookAhead(p, chunk, i, p.out, p.value_size);
     const float sink = p.sinks ? p.sinks[row.head] : -kInfinity;
     if (sink > partial.shifts[i]) partial.RaiseShift(i, sink);
     const float shift = partial.shifts[i];

@@ -29,8 +29,8 @@ JAXFLASH_INLINE Floats Exp(Floats x) {
 #else
   // Adding this rounds to a whole number, and leaves it in the low bits as a float's biased exponent.
   constexpr float kRounder = 0x1.8p23f + 127;
-  x = Max(Splat(-126.75f), x);  // whose floor has the exponent of zero
-  const Floats floor = (x - 0.5f) + kRounder;
+  x = Max(Splat(-126.75f), x);                      // whose floor has the exponent of zero
+  const Floats floor = (x - 0.499999f) + kRounder;  // a whole half would round zero down to -1
   return Exp2OfFraction(x - (floor - kRounder)) * Floats(Words(floor) << 23);
 #endif
 }

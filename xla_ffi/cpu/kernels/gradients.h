@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/tiles.h"
 
 namespace jaxflash::cpu {
 namespace {
@@ -31,11 +32,12 @@ class BackwardWorker {
         queries_(rows, p.head_size),
         d_out_(rows, p.value_size),
         keys_(kTileKeys, p.head_size),
-        transposed_keys_(RoundUp(p.head_size, kLanes), kTileKeys),
-        transposed_values_(RoundUp(p.value_size, kLanes), kTileKeys),
+
         probs_(kBlockRows, kTileKeys),
         d_scores_(kBlockRows, kTileKeys),
-        cap_slopes_(kBlockRows, kTileKeys) {
+        cap_slopes_(kBlockRows, kTileKeys),
+        key_dots_(p, p.key, p.head_size),
+        value_dots_(p, p.value, p.value_size) {
     probs_.Clear(kBlockRows);
     d_scores_.Clear(kBlockRows);
   }
@@ -43,19 +45,18 @@ class BackwardWorker {
   // Covers the tiles whose number is `first_tile` modulo `tile_step`.
   void Accumulate(const Chunk& chunk, int64_t first_tile, int64_t tile_step, const GradientSums& sums) {
     const Range tiles = TilesOf(chunk.keys);
-    bool rows_are_read = false;
-    first_tile += RoundUp(tiles.begin - first_tile, tile_step);
-    for (int64_t index = first_tile; index < tiles.end; index += tile_step) {
-      const Range keys = KeysOf(index) & chunk.keys;
-      Range block = NextBlock(chunk, keys, 0, kBlockRows);
-      if (block.empty()) continue;
-      if (!std::exchange(rows_are_read, true)) ReadRows(chunk);
-      const Tile tile(p_, chunk, keys);
-      tile.CopyTransposed(p_.key, p_.head_size, transposed_keys_);
-      if (NeedsQuerySums(p_)) tile.Copy(p_.key, p_.head_size, keys_);
-      if (needs_d_scores_) tile.CopyTransposed(p_.value, p_.value_size, transposed_values_);
-      for (; !block.empty(); block = NextBlock(chunk, keys, block.end, kBlockRows))
-        AccumulateBlock(chunk, block, keys, sums);
+    Tile tile(p_, chunk, {first_tile + RoundUp(tiles.begin - first_tile, tile_step), tiles.end}, tile_step);
+    if (!tile.empty()) ReadRows(chunk);
+    while (!tile.empty()) {
+      const Tile next(p_, chunk, {tile.number + tile_step, tiles.end}, tile_step);
+      PrefetchTile(next, sums);
+
+      key_dots_.Read(tile, prefetcher_);
+      if (NeedsQuerySums(p_)) tile.Copy(p_.key, p_.head_size, keys_, prefetcher_);
+      if (needs_d_scores_) value_dots_.Read(tile, prefetcher_);
+      for (Range block = tile.first_block; !block.empty(); block = NextBlock(chunk, tile.keys, block.end, kBlockRows))
+        AccumulateBlock(chunk, block, tile.keys, sums);
+      tile = next;
     }
   }
 
@@ -64,10 +65,22 @@ class BackwardWorker {
     float max = 0, lse = kInfinity, delta = 0;  // as for a row that sees nothing: all its probabilities are zero
   };
 
+  void PrefetchTile(const Tile& tile, const GradientSums& sums) {
+    tile.Prefetch(p_.key, p_.head_size, prefetcher_);
+    if (needs_d_scores_) tile.Prefetch(p_.value, p_.value_size, prefetcher_);
+    for (int64_t key = tile.keys.begin; key < tile.keys.end && !tile.empty(); ++key) {
+      if (p_.d_key) prefetcher_.Add(sums.keys[key], p_.head_size * sizeof(float));
+      if (p_.d_value) prefetcher_.Add(sums.values[key], p_.value_size * sizeof(float));
+    }
+    prefetcher_.Start();
+  }
+
   void ReadRows(const Chunk& chunk) {
     ReadQueries(p_, chunk, queries_);
     for (size_t i = 0; i < chunk.rows.size(); ++i) {
       const Row& row = chunk.rows[i];
+      LookAhead(p_, chunk, i, p_.out, p_.value_size);
+      LookAhead(p_, chunk, i, p_.d_out, p_.value_size);
       if (row.keys.empty() || p_.lse[row.index] == -kInfinity) {
         statistics_[i] = {};
         d_out_.From(i).Clear(1);
@@ -81,9 +94,9 @@ class BackwardWorker {
   void AccumulateBlock(const Chunk& chunk, Range block, Range keys, const GradientSums& sums) {
     const int64_t rows = block.size(), count = keys.size();
     const View queries = queries_.From(block.begin), d_out = d_out_.From(block.begin);
-    Multiply({probs_, queries, transposed_keys_, rows, count, p_.head_size, Update::kSet});
+    key_dots_.Take(queries, rows, probs_, prefetcher_);
     ApplyOptions(p_, chunk, block, keys, probs_, &cap_slopes_);
-    if (needs_d_scores_) Multiply({d_scores_, d_out, transposed_values_, rows, count, p_.value_size, Update::kSet});
+    if (needs_d_scores_) value_dots_.Take(d_out, rows, d_scores_, prefetcher_);
     if (p_.dropout_seeds) {
       Differentiate<true>(chunk, block, keys);
     } else {
@@ -93,11 +106,14 @@ class BackwardWorker {
     if (p_.softcap) UndoSoftcap(rows);
 
     if (p_.d_value)
-      Multiply({sums.values.From(keys.begin), Transposed(probs_), d_out, count, p_.value_size, rows, Update::kAdd});
+      Multiply({sums.values.From(keys.begin), Transposed(probs_), d_out, count, p_.value_size, rows, Update::kAdd},
+               prefetcher_);
     if (p_.d_key)
-      Multiply({sums.keys.From(keys.begin), Transposed(d_scores_), queries, count, p_.head_size, rows, Update::kAdd});
+      Multiply({sums.keys.From(keys.begin), Transposed(d_scores_), queries, count, p_.head_size, rows, Update::kAdd},
+               prefetcher_);
     if (NeedsQuerySums(p_))
-      Multiply({sums.queries.From(block.begin), d_scores_, keys_, rows, p_.head_size, count, Update::kAdd});
+      Multiply({sums.queries.From(block.begin), d_scores_, keys_, rows, p_.head_size, count, Update::kAdd},
+               prefetcher_);
   }
 
   // Turns scores into probabilities after dropout, and the gradient of those into that of the scores.
@@ -134,9 +150,10 @@ class BackwardWorker {
   const BackwardProblem& p_;
   const bool needs_d_scores_;
   std::vector<RowStatistics> statistics_;
-  Matrix queries_, d_out_;
-  Matrix keys_, transposed_keys_, transposed_values_;
+  Matrix queries_, d_out_, keys_;
   Matrix probs_, d_scores_, cap_slopes_;
+  TileDots key_dots_, value_dots_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -1,12 +1,10 @@
 // Working matrices of float32, and their register-blocked product.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jaxflash::cpu {
 namespace {
-
-constexpr int64_t kCacheLine = 64;
 
 // Rows that are padded to whole vectors.
 struct View {
@@ -44,6 +42,14 @@ inline Strided Transposed(Strided matrix) {
   return matrix;
 }
 
+// Hides where a pointer came from. The compiler would otherwise work out an address for every register in advance, and
+// have to keep them on the stack.
+template <typename T>
+JAXFLASH_INLINE T* Opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 enum class Update { kSet, kAdd };
 
 struct Product {
@@ -76,32 +82,41 @@ JAXFLASH_INLINE void MultiplyInRegisters(const Product& product, int64_t first_r
     right += product.right.stride;
   } while (--steps);
 
-  const View result = product.result.From(first_row);
+  const auto [results, stride] = product.result.From(first_row);
   if (product.update == Update::kAdd) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i)
-      sums[i / kVectors][i % kVectors] += Load(result[i / kVectors] + i % kVectors * kLanes);
+    const float* result = results;
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row, result = Opaque(result + stride)) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[row][v] += Load(result + v * kLanes);
+    }
   }
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVectors; ++i)
-    Store(result[i / kVectors] + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  float* result = results;
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row, result = Opaque(result + stride)) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) Store(result + v * kLanes, sums[row][v]);
+  }
 }
 
 // Multiplies a strip of `vectors` vectors, from `first_row` down. The rows left over go to a smaller instance.
 template <int kRows = kProductRows, int kVectors = kProductVectors>
-__attribute__((noinline)) void MultiplyStrip(const Product& product, int64_t vectors, int64_t first_row) {
+__attribute__((noinline)) void MultiplyStrip(const Product& product, int64_t vectors, int64_t first_row,
+                                             Prefetcher& prefetcher) {
   if constexpr (kVectors > 1 && kRows == kProductRows) {
-    if (vectors < kVectors) return MultiplyStrip<kRows, kVectors - 1>(product, vectors, first_row);
+    if (vectors < kVectors) return MultiplyStrip<kRows, kVectors - 1>(product, vectors, first_row, prefetcher);
   }
-  for (; first_row + kRows <= product.rows; first_row += kRows)
+  for (; first_row + kRows <= product.rows; first_row += kRows) {
+    prefetcher.Advance(kRows * kVectors * product.depth);
     MultiplyInRegisters<kRows, kVectors>(product, first_row);
+  }
   if constexpr (kRows > 1) {
-    if (first_row < product.rows) MultiplyStrip<kRows - 1, kVectors>(product, vectors, first_row);
+    if (first_row < product.rows) MultiplyStrip<kRows - 1, kVectors>(product, vectors, first_row, prefetcher);
   }
 }
 
 // Works through the right operand in panels that stay in the first-level cache.
-inline void Multiply(const Product& product) {
+inline void Multiply(const Product& product, Prefetcher& prefetcher) {
   constexpr int64_t kPanelDepth = 96 * 64 / (kProductVectors * kLanes);
   const int64_t vectors = CeilDiv(product.columns, kLanes);
   const int64_t width = CeilDiv(vectors, CeilDiv(vectors, kProductVectors));
@@ -114,9 +129,21 @@ inline void Multiply(const Product& product) {
       panel.right.data = product.right[step] + vector * kLanes;
       panel.depth = std::min(depth, product.depth - step);
       if (step) panel.update = Update::kAdd;
-      MultiplyStrip(panel, std::min(width, vectors - vector), 0);
+      MultiplyStrip(panel, std::min(width, vectors - vector), 0, prefetcher);
     }
   }
+}
+
+// The dot products of one row with each of kLanes others.
+JAXFLASH_INLINE Floats DotWithEach(const float* row, View others, int64_t size) {
+  Floats sums[kLanes] = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats part = Load(row + i);
+    const float* other = others.data + i;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane, other = Opaque(other + others.stride)) sums[lane] += part * Load(other);
+  }
+  return SumOfEach(sums);
 }
 
 }  // namespace

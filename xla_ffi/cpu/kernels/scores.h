@@ -3,8 +3,8 @@
 // A row always has kTileKeys lanes. Those past the end of a short tile hold stale numbers until they are hidden.
 #pragma once
 
+#include "cpu/kernels/chunks.h"
 #include "cpu/kernels/functions.h"
-#include "cpu/kernels/tiles.h"
 
 namespace jaxflash::cpu {
 namespace {

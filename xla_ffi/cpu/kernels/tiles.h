@@ -1,51 +1,67 @@
-// How both passes cut up their work, and the copying of keys and values into the cache.
-//
-// A task holds a chunk of rows in the second-level cache and streams tiles of keys past it. Each tile meets the rows
-// that see it one block at a time, in the first-level cache.
+// Tiles of keys: finding those that a chunk sees, bringing them into the cache, and multiplying rows with them.
 #pragma once
 
-#include "cpu/kernels/elements.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/chunks.h"
 
 namespace jaxflash::cpu {
 namespace {
 
-constexpr int kTileKeys = 64;
-constexpr int kTileVectors = kTileKeys / kLanes;
-constexpr int64_t kBlockRows = 48;
-constexpr int64_t kChunkFloats = 96 * 1024;
-
-// The most rows in a chunk, when each needs this many floats.
-inline int64_t ChunkCapacity(int64_t floats_per_row) {
-  return std::clamp<int64_t>(kChunkFloats / floats_per_row / kBlockRows, 4, 16) * kBlockRows;
-}
-
-// One of `parts` nearly equal shares of a range.
-inline Range Share(Range whole, int64_t part, int64_t parts) {
-  return {whole.begin + whole.size() * part / parts, whole.begin + whole.size() * (part + 1) / parts};
-}
-
-inline Range TilesOf(Range keys) { return {keys.begin / kTileKeys, CeilDiv(keys.end, kTileKeys)}; }
-inline Range KeysOf(int64_t tile) { return {tile * kTileKeys, (tile + 1) * kTileKeys}; }
-
-inline float ScaleOf(const Problem& p, const Row& row) { return p.scales ? p.scale * p.scales[row.head] : p.scale; }
-
-// Copies a chunk's queries, times the scale. Those that see nothing become zero, as they may hold NaN.
-inline void ReadQueries(const Problem& p, const Chunk& chunk, View queries) {
-  for (size_t i = 0; i < chunk.rows.size(); ++i) {
-    const Row& row = chunk.rows[i];
-    if (row.keys.empty()) {
-      queries.From(i).Clear(1);
-    } else {
-      ReadRow(p.query, p.dtype, row.index, p.head_size, ScaleOf(p, row), queries[i]);
-    }
-  }
-}
-
 // Up to kTileKeys consecutive keys of a chunk's unit, dense or paged. Nothing else of the cache is read.
 class Tile {
  public:
-  Tile(const Problem& p, const Chunk& chunk, Range keys) : dtype_(p.dtype), size_(keys.size()) {
+  // The first tile that the chunk sees among every `step`-th of `candidates`. Empty if there is none.
+  Tile(const Problem& p, const Chunk& chunk, Range candidates, int64_t step = 1) : dtype_(p.dtype) {
+    for (number = candidates.begin; number < candidates.end; number += step) {
+      keys = KeysOf(number) & chunk.keys;
+      first_block = NextBlock(chunk, keys, 0, kBlockRows);
+      if (empty()) continue;
+      Locate(p, chunk);
+      break;
+    }
+  }
+
+  bool empty() const { return first_block.empty(); }
+
+  void Prefetch(const void* array, int64_t size, Prefetcher& prefetcher) const {
+    const int64_t bytes = size * ByteWidth(dtype_);
+    for (int64_t key = 0; key < keys.size() && !empty(); ++key)
+      prefetcher.Add(static_cast<const char*>(array) + indices_[key] * bytes, bytes);
+  }
+
+  // To [keys rounded up to whole vectors, size].
+  void Copy(const void* array, int64_t size, View target, Prefetcher& prefetcher) const {
+    for (int64_t key = 0; key < RoundUp(keys.size(), kLanes); ++key) {
+      prefetcher.Advance(4 * size / kLanes);
+      ReadRow(array, dtype_, indices_[key], size, 1, target[key]);
+    }
+  }
+
+  // To [size, keys], both rounded up to whole vectors.
+  void CopyTransposed(const void* array, int64_t size, View target, Prefetcher& prefetcher) const {
+    WithType(array, dtype_, [&](auto* rows) {
+      for (int64_t key = 0; key < keys.size(); key += kLanes) {
+        for (int64_t i = 0; i < size; i += kLanes) {
+          prefetcher.Advance(8 * kLanes);
+          const View square_target{target[i] + key, target.stride};
+          Floats square[kLanes];
+          if (size - i >= kLanes) {
+#pragma GCC unroll 16
+            for (int lane = 0; lane < kLanes; ++lane)
+              square[lane] = Read(rows + indices_[key + lane] * size + i, kLanes);
+            StoreTransposed(square, square_target);
+          } else {
+            CopyRagged(rows + i, size, size - i, key, square_target);
+          }
+        }
+      }
+    });
+  }
+
+  int64_t number;
+  Range keys, first_block;
+
+ private:
+  void Locate(const Problem& p, const Chunk& chunk) {
     for (int64_t key = keys.begin; key < keys.end;) {
       int64_t token = chunk.batch * p.keys + key, end = keys.end;
       if (p.page_table) {
@@ -56,35 +72,10 @@ class Tile {
       }
       for (; key < end; ++key, ++token) indices_[key - keys.begin] = token * p.kv_heads + chunk.kv_head;
     }
-    // Whole vectors are transposed, and the spare lanes repeat a key that is safe to read.
-    std::fill(indices_ + size_, indices_ + RoundUp(size_, kLanes), indices_[size_ - 1]);
+    // The spare lanes of the last vector repeat a key that is safe to read.
+    std::fill(indices_ + keys.size(), indices_ + RoundUp(keys.size(), kLanes), indices_[keys.size() - 1]);
   }
 
-  // To [keys, size].
-  void Copy(const void* array, int64_t size, View target) const {
-    for (int64_t key = 0; key < size_; ++key) ReadRow(array, dtype_, indices_[key], size, 1, target[key]);
-  }
-
-  // To [size rounded up to whole vectors, keys].
-  void CopyTransposed(const void* array, int64_t size, View target) const {
-    WithType(array, dtype_, [&](auto* rows) {
-      for (int64_t key = 0; key < size_; key += kLanes) {
-        for (int64_t i = 0; i < size; i += kLanes) {
-          Floats square[kLanes];
-          if (size - i >= kLanes) {
-#pragma GCC unroll 16
-            for (int lane = 0; lane < kLanes; ++lane)
-              square[lane] = Read(rows + indices_[key + lane] * size + i, kLanes);
-            StoreTransposed(square, {target[i] + key, target.stride});
-          } else {
-            StoreRagged(rows + i, size, size - i, key, {target[i] + key, target.stride});
-          }
-        }
-      }
-    });
-  }
-
- private:
   static JAXFLASH_INLINE void StoreTransposed(Floats (&square)[kLanes], View target) {
     Transpose(square);
 #pragma GCC unroll 16
@@ -92,7 +83,7 @@ class Tile {
   }
 
   template <typename T>
-  void StoreRagged(const T* rows, int64_t size, int64_t count, int64_t key, View target) const {
+  void CopyRagged(const T* rows, int64_t size, int64_t count, int64_t key, View target) const {
     Floats square[kLanes];
 #pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane) square[lane] = Read(rows + indices_[key + lane] * size, count);
@@ -100,26 +91,46 @@ class Tile {
   }
 
   DType dtype_;
-  int64_t size_;
   int64_t indices_[kTileKeys];  // into [tokens, KV heads]
 };
 
-// One T for each index, made when it is first used.
-template <typename T>
-class Lazy {
+// Takes the dot products of rows with a tile's keys, or with its values. Transposing the tile makes that a matrix
+// product, but does not pay for the few rows of decoding.
+class TileDots {
  public:
-  explicit Lazy(int64_t count) : items_(count) {}
+  TileDots(const Problem& p, const void* array, int64_t size)
+      : array_(array),
+        size_(size),
+        transposes_(RowsPerUnit(p) > kFewRows),
+        tile_(transposes_ ? RoundUp(size, kLanes) : kTileKeys, transposes_ ? kTileKeys : size) {}
 
-  template <typename... Arguments>
-  T& Get(int64_t index, const Arguments&... arguments) {
-    if (!items_[index]) items_[index].reset(new T(arguments...));
-    return *items_[index];
+  void Read(const Tile& tile, Prefetcher& prefetcher) {
+    keys_ = tile.keys.size();
+    if (transposes_) {
+      tile.CopyTransposed(array_, size_, tile_, prefetcher);
+    } else {
+      tile.Copy(array_, size_, tile_, prefetcher);
+    }
   }
 
-  T& operator[](int64_t index) { return *items_[index]; }
+  // Sets `dots` [count, keys] from `rows` [count, size].
+  void Take(View rows, int64_t count, View dots, Prefetcher& prefetcher) const {
+    if (transposes_) return Multiply({dots, rows, tile_, count, keys_, size_, Update::kSet}, prefetcher);
+    for (int64_t key = 0; key < keys_; key += kLanes) {
+      for (int64_t row = 0; row < count; ++row) {
+        prefetcher.Advance(size_ + 4 * kLanes);
+        Store(dots[row] + key, DotWithEach(rows[row], tile_.From(key), size_));
+      }
+    }
+  }
 
  private:
-  std::vector<std::unique_ptr<T>> items_;
+  static constexpr int64_t kFewRows = 16;
+
+  const void* array_;
+  int64_t size_, keys_ = 0;
+  bool transposes_;
+  Matrix tile_;
 };
 
 }  // namespace

@@ -124,6 +124,18 @@ JAXFLASH_INLINE float MaxOfLanes(Floats x) {
   return x[0];
 }
 
+// Lane i of the result is the sum of the lanes of vector i.
+template <int kRun = kLanes / 2>
+JAXFLASH_INLINE Floats SumOfEach(Floats (&vectors)[kLanes]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kRun; ++i) {
+    const Floats a = vectors[i], b = vectors[i + kRun];
+    vectors[i] = Interleave<kRun, false>(a, b, kEachLane) + Interleave<kRun, true>(a, b, kEachLane);
+  }
+  if constexpr (kRun > 1) return SumOfEach<kRun / 2>(vectors);
+  return vectors[0];
+}
+
 template <int kRun = kLanes / 2>
 JAXFLASH_INLINE void Transpose(Floats (&square)[kLanes]) {
 #pragma GCC unroll 16
