@@ -32,11 +32,8 @@ def broadcasts(name: str, array: ArrayOrShape, full: Shape, meaning: str) -> Non
         raise ValueError(f"{name} must broadcast to {full} ({meaning}), but got the shape {array.shape}")
 
 
-def heads(
-    query: ArrayOrShape, key: ArrayOrShape, value: ArrayOrShape, names: tuple[str, str] = ("key", "value")
-) -> None:
-    """Everything about the three main arrays but whether their batch axes agree."""
-    key_name, value_name = names
+def main_arrays(query: ArrayOrShape, key: ArrayOrShape, value: ArrayOrShape, *, paged: bool = False) -> None:
+    key_name, value_name = ("key_pages", "value_pages") if paged else ("key", "value")
     if query.dtype not in _DTYPES:
         raise TypeError(f"query must be bfloat16, float16, float32 or float64, but got {query.dtype}")
     for name, array in (("query", query), (key_name, key), (value_name, value)):
@@ -47,6 +44,8 @@ def heads(
         if 0 in array.shape[-2:]:
             raise ValueError(f"{name} must have at least one head, of size 1 or more, but got the shape {array.shape}")
         limits(name, array.shape)
+    if not paged:
+        shape(key_name, key, (*query.shape[:-3], *key.shape[-3:]), "with the batch axes of query")
     shape(key_name, key, (*key.shape[:-1], query.shape[-1]), "with the head size of query")
     shape(value_name, value, (*key.shape[:-1], value.shape[-1]), f"that of {key_name}, but for the head size")
     if query.shape[-2] % key.shape[-2]:

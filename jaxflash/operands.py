@@ -22,8 +22,7 @@ _INT32 = np.iinfo(np.int32)
 def dense(options: Options, arrays: Arrays) -> tuple[Spec, Operands]:
     """A call of `attention`. Where it has no batch axis, the operands get one."""
     query, key, value = arrays[:3]
-    checks.heads(query, key, value)
-    checks.shape("key", key, (*query.shape[:-3], *key.shape[-3:]), "with the batch axes of query")
+    checks.main_arrays(query, key, value)
     spec, operands = _prepare(options, arrays, key.shape[-3])
     return spec, jax.tree.map(lambda array: array[None], operands) if query.ndim == 3 else operands
 
@@ -34,7 +33,7 @@ def paged(options: Options, arrays: Arrays, page_table: jax.Array) -> tuple[Spec
     batch = query.shape[:-3]
     for name, pages in (("key_pages", key_pages), ("value_pages", value_pages)):
         checks.rank(name, pages, 4, "[pages, page size, heads, head size]")
-    checks.heads(query, key_pages, value_pages, ("key_pages", "value_pages"))
+    checks.main_arrays(query, key_pages, value_pages, paged=True)
     checks.dtype("page_table", page_table, "an integer")
     checks.shape("page_table", page_table, (*batch, *(page_table.shape[-1:] or (1,))), "a row for each batch entry")
     page_count, page_size = key_pages.shape[:2]

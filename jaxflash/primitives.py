@@ -105,8 +105,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: A
     return results, jax.jvp(run, [primals[index] for index in moving], [tangents[index] for index in moving])[1]
 
 
-def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Stops asking the kernel for results that nothing reads."""
+    equation = others[-1]  # JAX 0.12 passes one more argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]

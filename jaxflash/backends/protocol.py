@@ -9,7 +9,7 @@ class Backend(Protocol):
     """Backends never see an empty array, and know nothing of vmap, meshes or autodiff."""
 
     def refusal(self, spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
-        """Why it cannot serve this call (and these gradients of it), or None if it can. Reads only shapes and dtypes."""
+        """Why it cannot serve this call (and these gradients of it), or None. Reads only shapes and dtypes."""
 
     def kernel(self, spec: Spec, operands: Operands) -> str:
         """The name of the kernel that would serve this call."""
