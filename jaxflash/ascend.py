@@ -62,7 +62,7 @@ def prompt_flash_attention(
         actual_seq_lengths, actual_seq_lengths_kv: `[B]` or `[1]`; running totals in layout TND. A list or tuple is
             compiled in. An array is traced, and copied to the host at each call.
         pre_tokens, next_tokens: how many earlier and later keys a query sees, in mode 4, or in mode 0 with a mask.
-        sparse_mode: 0 an optional mask, 1 a mask alone, 2 top-left causal, 3 bottom-right causal, 4 a bottom-right band.
+        sparse_mode: 0 an optional mask, 1 a mask alone, 2 top-left causal, 3 bottom-right causal, 4 a band.
         inner_precise: add 1 for speed over precision in float16, and 2 to zero the rows that see no key.
         deq_scale1, quant_scale1, deq_scale2: for int8 inputs, the factors of the scores, probabilities and output.
         quant_scale2, quant_offset2: make the output int8. One number, or N * D of them.
@@ -161,9 +161,7 @@ def _refuse_other_platforms(context: mlir.LoweringRuleContext, value: Any) -> li
     allowed = dispatch.IMPLEMENTATIONS["ascend"].platforms or ()
     for platform in context.platforms or context.module_context.platforms:
         if platform not in allowed:
-            raise ValueError(
-                f"prompt_flash_attention runs on the platform {' or '.join(allowed)}, but is being compiled for {platform}"
-            )
+            raise ValueError(f"prompt_flash_attention runs on the platform {' or '.join(allowed)}, not on {platform}")
     return [value]
 
 

@@ -40,7 +40,7 @@ def build():
         subprocess.run([*compiler, SOURCES / "runtime.cc", "-o", staged / "libascendcl.so"], check=True)
         (staged / "libnnopbase.so").symlink_to("libascendcl.so")
         operators = [SOURCES / "prompt.cc", SOURCES / "score.cc", f"-L{staged}", "-lascendcl", "-Wl,-rpath,$ORIGIN"]
-        subprocess.run([*compiler, "-O1", *operators, "-o", staged / "libopapi.so"], check=True)
+        subprocess.run([*compiler, "-O1", "-fopenmp-simd", *operators, "-o", staged / "libopapi.so"], check=True)
         with contextlib.suppress(OSError):  # another test process was quicker
             staged.rename(folder)
     return folder

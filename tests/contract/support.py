@@ -42,7 +42,7 @@ def runs_on_gpu(implementation):
 
 def is_emulated(implementation):
     """Whether XLA has to compile the whole algorithm for the CPU, which takes seconds for each call."""
-    return implementation in ("pallas", "reference") and not runs_on_gpu(implementation)
+    return implementation in ("pallas", "reference", "ascend") and not runs_on_gpu(implementation)
 
 
 def device(implementation):

@@ -1,4 +1,4 @@
-"""The documented limits of aclnnPromptFlashAttentionV3. Those on the lengths' values are in xla_ffi/ascend/lengths.cc."""
+"""The documented limits of aclnnPromptFlashAttentionV3. xla_ffi/ascend/lengths.cc has those on lengths' values."""
 
 import math
 from typing import NamedTuple
@@ -195,7 +195,7 @@ def _check_pse_shift(arrays: PromptArrays, query: Sizes, key: Sizes) -> None:
     )
     require(
         len(shape) == 4 and shape[0] in (1, query.batch) and shape[1] == query.heads and _covers(shape, query, key),
-        f"pse_shift must have the shape [1 or {query.batch}, {query.heads}, {query.tokens} or more, {key.tokens} or more]",
+        f"pse_shift must be [1 or {query.batch}, {query.heads}, {query.tokens} or more, {key.tokens} or more]",
         shape,
     )
 

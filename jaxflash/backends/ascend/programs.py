@@ -1,4 +1,4 @@
-"""The plugin's compiler. A program of nothing but our custom calls stays on the NPU; any other goes to XLA's CPU compiler.
+"""The plugin's compiler. A program of only our custom calls stays on the NPU; any other goes to XLA's CPU compiler.
 
 Programs take and return blocks: the extension's handles to NPU memory, which nothing changes once it is written.
 """

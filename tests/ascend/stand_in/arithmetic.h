@@ -147,9 +147,23 @@ struct Sparsity {
 
 inline double Dot(const float* left, const float* right, int64_t size) {
   double sum = 0;
+#pragma omp simd reduction(+ : sum)
   for (int64_t index = 0; index < size; ++index) sum += double{left[index]} * right[index];
   return sum;
 }
+
+inline void Accumulate(double* sums, double weight, const float* terms, int64_t size) {
+#pragma omp simd
+  for (int64_t index = 0; index < size; ++index) sums[index] += weight * terms[index];
+}
+
+// Only where this holds may terms of zero weight be skipped: elsewhere they spread NaN, as they would on an NPU.
+inline bool AllFinite(const Numbers& numbers) {
+  return std::ranges::all_of(numbers, [](float number) { return std::isfinite(number); });
+}
+
+// Spares the tests the slow path of an underflow.
+inline double Exp(double power) { return power < -700 ? 0 : std::exp(power); }
 
 struct Softmax {
   float max = kHiddenScore;
@@ -158,9 +172,9 @@ struct Softmax {
   // Hidden scores are merely very low, so a row of nothing else weighs every key alike.
   explicit Softmax(const Numbers& scores) {
     for (const float score : scores) max = std::max(max, score);
-    for (const float score : scores) sum += score == -INFINITY ? NAN : std::exp(double{score} - max);
+    for (const float score : scores) sum += score == -INFINITY ? NAN : Exp(double{score} - max);
   }
 
   bool is_empty() const { return max == kHiddenScore; }
-  double operator()(float score) const { return std::exp(double{score} - max) / sum; }
+  double operator()(float score) const { return Exp(double{score} - max) / sum; }
 };

@@ -121,7 +121,7 @@ void Prompt::CheckQuantisation() const {
 void Prompt::Run() const {
   const Numbers queries = Read(query), keys = Read(key), values = Read(value), shifts = Read(pse);
   const Numbers out_scales = Read(quant_scale2), out_offsets = Read(quant_offset2);
-  const bool is_int8 = query.dtype == kInt8;
+  const bool is_int8 = query.dtype == kInt8, is_finite = AllFinite(values);
   const double score_factor = scale * (is_int8 ? Read(deq_scale1)[0] : 1);
   const double weight_factor = is_int8 ? Read(quant_scale1)[0] : 1, sum_factor = is_int8 ? Read(deq_scale2)[0] : 1;
   const char* hidden = sparsity.Load();
@@ -144,8 +144,8 @@ void Prompt::Run() const {
         std::vector<double> sums(v.size);
         for (int64_t j = 0; j < s.keys && !(corrects && softmax.is_empty()); ++j) {
           const double weight = is_int8 ? ToInt8(softmax(scores[j]) * weight_factor) : softmax(scores[j]);
-          const float* value_row = &values[v.At(s.entry, s.first_key + j, kv_head)];
-          for (int64_t d = 0; d < v.size; ++d) sums[d] += weight * value_row[d];
+          if (weight == 0 && is_finite) continue;
+          Accumulate(sums.data(), weight, &values[v.At(s.entry, s.first_key + j, kv_head)], v.size);
         }
         for (int64_t d = 0; d < v.size; ++d) {
           float& result = outputs[o.At(s.entry, s.first_query + i, head) + d] = sums[d] * sum_factor;

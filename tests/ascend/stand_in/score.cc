@@ -76,6 +76,7 @@ void Score::Check() const {
 
 void Score::Forward() const {
   const Numbers values = Read(value);
+  const bool is_finite = AllFinite(values);
   Numbers outputs(out.size()), maxima(row_max.size()), sums(row_sum.size());
   const bool corrects = inner_precise == 2 || (sparsity.mode == 3 && q.tokens > k.tokens);
   ForEachRow(Read(query), Read(key), [&](int64_t entry, int64_t head, int64_t i, int64_t lane, const Numbers& scores) {
@@ -86,8 +87,7 @@ void Score::Forward() const {
     std::vector<double> row(v.size);
     for (int64_t j = 0; j < k.tokens && !is_skipped; ++j) {
       const double weight = softmax(scores[j]);
-      const float* value_row = &values[v.At(entry, j, KeyHead(head))];
-      for (int64_t d = 0; d < v.size; ++d) row[d] += weight * value_row[d];
+      if (weight != 0 || !is_finite) Accumulate(row.data(), weight, &values[v.At(entry, j, KeyHead(head))], v.size);
     }
     std::copy(row.begin(), row.end(), &outputs[o.At(entry, i, head)]);
   });
@@ -101,19 +101,19 @@ void Score::Backward(const aclTensor& d_out, const aclTensor& d_query, const acl
   const Numbers queries = Read(query), keys = Read(key), values = Read(value), outputs = Read(out);
   const Numbers maxima = Read(row_max), sums = Read(row_sum), d_outputs = Read(d_out);
   std::vector<double> d_queries(queries.size()), d_keys(keys.size()), d_values(values.size());
+  const bool is_finite = AllFinite(queries) && AllFinite(keys) && AllFinite(values);
   ForEachRow(queries, keys, [&](int64_t entry, int64_t head, int64_t i, int64_t lane, const Numbers& scores) {
     const int64_t query_at = q.At(entry, i, head);
     const float* d_row = &d_outputs[o.At(entry, i, head)];
     const double delta = Dot(d_row, &outputs[o.At(entry, i, head)], v.size);
     for (int64_t j = 0; j < k.tokens; ++j) {
       const int64_t key_at = k.At(entry, j, KeyHead(head)), value_at = v.At(entry, j, KeyHead(head));
-      const double weight = std::exp(double{scores[j]} - maxima[lane + j % kLanes]) / sums[lane + j % kLanes];
+      const double weight = Exp(double{scores[j]} - maxima[lane + j % kLanes]) / sums[lane + j % kLanes];
+      if (weight == 0 && is_finite && std::isfinite(delta)) continue;
       const double d_score = scale * weight * (Dot(d_row, &values[value_at], v.size) - delta);
-      for (int64_t d = 0; d < v.size; ++d) d_values[value_at + d] += weight * d_row[d];
-      for (int64_t d = 0; d < q.size; ++d) {
-        d_queries[query_at + d] += d_score * keys[key_at + d];
-        d_keys[key_at + d] += d_score * queries[query_at + d];
-      }
+      Accumulate(&d_values[value_at], weight, d_row, v.size);
+      Accumulate(&d_queries[query_at], d_score, &keys[key_at], q.size);
+      Accumulate(&d_keys[key_at], d_score, &queries[query_at], q.size);
     }
   });
   Write(d_query, {d_queries.begin(), d_queries.end()});
