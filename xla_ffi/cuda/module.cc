@@ -44,6 +44,9 @@ nb::dict Handlers() {
   nb::dict handlers;
   handlers["jaxflash_sm90_forward"] = Stages<ForwardSm90, &Call::Forward>();
   handlers["jaxflash_sm90_backward"] = Stages<BackwardSm90, &Call::Backward>();
+  handlers["jaxflash_sm80_forward"] = Stages<ForwardSm80, &Call::Forward>();
+  handlers["jaxflash_sm80_backward"] = Stages<BackwardSm80, &Call::Backward>();
+  handlers["jaxflash_decode"] = Stages<Decode, &Call::Forward>();
   return handlers;
 }
 

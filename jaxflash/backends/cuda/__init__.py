@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
-from jaxflash.backends.cuda import compiler, device, passes, sm90
+from jaxflash.backends.cuda import compiler, decode, device, passes, sm80, sm90
 from jaxflash.spec import ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 # Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
@@ -48,16 +48,21 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     _register()
     architecture, aligned = device.architecture(), _map_heads(_align, operands)
-    launch = family(spec, aligned, architecture).backward(spec, aligned, architecture, wanted)
+    launch = family(spec, aligned, architecture, is_backward=True).backward(spec, aligned, architecture, wanted)
     outputs, cotangents = outputs._replace(out=_align(outputs.out)), cotangents._replace(out=_align(cotangents.out))
     gradients = ffi.backward(launch.target, spec, aligned, outputs, cotangents, wanted, **launch.attributes())
     names = [name for name in ("query", "key", "value") if getattr(wanted, name)]
     return gradients._replace(**{name: _trim(getattr(gradients, name), getattr(operands, name)) for name in names})
 
 
-def family(spec: Spec, operands: Operands, architecture: int) -> ModuleType:
+def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool = False) -> ModuleType:
     """The module whose `kernel`, `forward` and `backward` describe the launches for this call."""
-    return sm90
+    if decode.serves(operands) and not is_backward:
+        return decode
+    is_portable = (
+        spec.implementation == "cuda_sm80" or spec.page_size is not None or operands.query.dtype == jnp.float32
+    )
+    return sm90 if architecture == device.HOPPER and not is_portable else sm80
 
 
 @functools.cache

@@ -1,0 +1,153 @@
+"""The tile sizes of the portable kernels, and the programs that they make."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from jaxflash.backends.cuda import passes
+from jaxflash.backends.cuda.compiler import Constant, Program
+from jaxflash.backends.cuda.launch import Launch
+from jaxflash.spec import Operands, Spec
+
+# Shared memory of one multiprocessor. Consumer cards and unknown ones get the least that any card has.
+_SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
+_LEAST_SHARED_KB = 100
+_RESERVED_BYTES = 1024  # by the driver, for each block
+
+# What a call may assume before it knows its device. It only bounds the scratch.
+MAX_MULTIPROCESSORS = 192
+
+# These keep a few numbers in registers for each row, so they leave less room for tiles.
+_COSTLY_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
+
+
+class Tiles(NamedTuple):
+    """A way to tile a kernel, and the calls that it suits."""
+
+    width: int  # the largest head size
+    parts: int  # the most 16-bit parts in a number
+    plain: bool  # whether it rules out the costly options
+    resident: int  # blocks that must fit one multiprocessor's shared memory together
+    warps: int
+    queries: int
+    keys: int
+    stages: int
+
+
+# A call gets the first row that suits it.
+# fmt: off
+TILES = {
+    "forward": [
+        #     width parts plain resident warps queries keys stages
+        Tiles(64,   1,    True,  2,      4,    128,    64,  2),
+        Tiles(128,  1,    True,  2,      4,    128,    64,  1),
+        Tiles(128,  1,    True,  2,      4,    128,    32,  1),
+        Tiles(64,   2,    True,  2,      4,    128,    32,  1),
+        Tiles(128,  1,    False, 2,      4,    64,     64,  1),
+        Tiles(256,  1,    True,  2,      4,    64,     64,  1),
+        Tiles(128,  3,    False, 1,      4,    64,     32,  1),
+        Tiles(256,  1,    False, 1,      4,    64,     32,  1),
+        Tiles(256,  3,    False, 1,      4,    64,     16,  1),
+        Tiles(256,  3,    False, 1,      2,    32,     16,  1),
+    ],
+    "decode": [
+        Tiles(64,   1,    True,  2,      1,    16,     64,  2),
+        Tiles(128,  1,    False, 2,      1,    16,     32,  2),
+        Tiles(64,   2,    False, 2,      1,    16,     32,  2),
+        Tiles(256,  3,    False, 2,      1,    16,     16,  2),
+        Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+    ],
+    "key_gradient": [
+        Tiles(64,   1,    True,  2,      4,    64,     128, 2),
+        Tiles(128,  1,    True,  1,      8,    64,     128, 2),
+        Tiles(64,   2,    True,  1,      8,    64,     128, 2),
+        Tiles(256,  1,    True,  1,      8,    64,     64,  2),
+        Tiles(128,  2,    False, 1,      8,    64,     64,  2),
+        Tiles(128,  3,    False, 1,      8,    32,     64,  2),
+        Tiles(256,  1,    True,  1,      8,    32,     64,  2),
+        Tiles(256,  3,    False, 1,      8,    32,     32,  2),
+        Tiles(256,  3,    False, 1,      8,    32,     32,  1),
+        Tiles(256,  3,    False, 1,      8,    16,     16,  1),
+    ],
+    "query_gradient": [
+        Tiles(64,   1,    True,  2,      4,    128,    32,  2),
+        Tiles(128,  1,    True,  2,      4,    64,     64,  1),
+        Tiles(128,  2,    False, 1,      4,    64,     32,  1),
+        Tiles(256,  3,    False, 1,      4,    64,     16,  1),
+        Tiles(256,  3,    False, 1,      2,    32,     16,  1),
+        Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+    ],
+    "bias_gradient": [
+        Tiles(128,  1,    False, 2,      4,    64,     64,  1),
+        Tiles(256,  3,    False, 1,      4,    64,     32,  1),
+        Tiles(256,  3,    False, 1,      2,    32,     16,  1),
+        Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+    ],
+}
+# fmt: on
+
+
+def width(size: int) -> int:
+    """The columns that a head takes in shared memory, which the warps can share evenly."""
+    return passes.round_up(size, 32 if size <= 128 else 64)
+
+
+def add_kernel(
+    launch: Launch,
+    kernel: str,
+    spec: Spec,
+    operands: Operands,
+    extra: Mapping[str, Constant] | None = None,
+    adapt: Callable[[Tiles], Tiles] = lambda tiles: tiles,
+) -> Tiles:
+    """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit."""
+    constants = passes.constants(spec, operands)
+    parts = 1 if constants["Element"] != "float" else 3 if spec.highest_precision else 2
+    widths = width(operands.query.shape[-1]), width(operands.value.shape[-1])
+    is_plain = constants["kPlainScale"] and not any(constants[option] for option in _COSTLY_OPTIONS)
+    available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
+
+    def shared_bytes(tiles: Tiles) -> int:
+        return _shared_bytes(kernel, tiles, parts, widths, operands.bias is not None)
+
+    def resident(tiles: Tiles) -> int:
+        return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), 8 // tiles.warps)
+
+    tiles = next(
+        tiles
+        for tiles in map(adapt, TILES[kernel])
+        if max(widths) <= tiles.width and parts <= tiles.parts and is_plain >= tiles.plain
+        if resident(tiles) >= tiles.resident
+    )
+    constants |= {
+        "Part": "f16" if constants["Element"] == "f16" else "bf16",
+        "kParts": parts,
+        "kHeadWidth": widths[0],
+        "kValueWidth": widths[1],
+        "kPaged": spec.page_size is not None,
+        "kPageSize": spec.page_size or 1,
+        "kWarps": tiles.warps,
+        "kQueries": tiles.queries,
+        "kKeys": tiles.keys,
+        "kStages": tiles.stages,
+        "kSharedBytes": shared_bytes(tiles),
+        "kHoldQueries": is_plain and parts * max(widths) * tiles.queries // tiles.warps <= 2048 and parts == 1,
+        "kQueriesAtOnce": 32 if is_plain and parts == 1 else 16,
+        "kFetchNextLine": False,
+        **(extra or {}),
+    }
+    launch.programs[kernel] = Program.of(f"sm80/{kernel}.cu", launch.architecture, constants)
+    tiles = tiles._replace(resident=resident(tiles))
+    settings = {"queries": tiles.queries, "keys": tiles.keys, "resident": tiles.resident, "shared": shared_bytes(tiles)}
+    launch.settings |= {f"{kernel}_{name}": value for name, value in settings.items()}
+    return tiles
+
+
+def _shared_bytes(kernel: str, tiles: Tiles, parts: int, widths: tuple[int, int], has_bias: bool) -> int:
+    """Each kernel asserts that this is what it needs."""
+    head, both = 2 * parts * widths[0], 2 * parts * sum(widths)  # for one token
+    if kernel in ("forward", "decode"):
+        return tiles.queries * head + tiles.stages * tiles.keys * both
+    if kernel != "key_gradient":
+        return (tiles.queries + tiles.stages * tiles.keys) * both
+    stats = passes.round_up(4 * (2 + has_bias) * tiles.queries, 128) if tiles.stages > 1 else 0
+    return tiles.keys * (both + 4 * parts * tiles.queries) + tiles.stages * (tiles.queries * both + stats)

@@ -1,0 +1,36 @@
+// Copies from global to shared memory that run beside the thread (cp.async), for every architecture since Ampere.
+#pragma once
+
+#include "ptx/shared.cuh"
+
+namespace jaxflash::cuda {
+
+enum class Caching {
+  kL1,          // for copies that each take half a sector
+  kL2,          // with the whole 128-byte line
+  kL2NextLine,  // with the whole pair of lines
+};
+
+// Copies 16 bytes, or writes zeros and reads nothing unless `present`.
+template <Caching kCaching = Caching::kL2>
+DEVICE void copy_async(u32 to, const void* from, bool present = true) {
+#define JAXFLASH_COPY_ASYNC(modifiers)                                                                                \
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async" modifiers " [%0], [%1], 16, skip; }" ::"r"(to), \
+               "l"(from), "r"(u32(present))                                                                           \
+               : "memory")
+  if constexpr (kCaching == Caching::kL1) JAXFLASH_COPY_ASYNC(".ca.shared.global.L2::128B");
+  if constexpr (kCaching == Caching::kL2) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::128B");
+  if constexpr (kCaching == Caching::kL2NextLine) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::256B");
+#undef JAXFLASH_COPY_ASYNC
+}
+
+// Closes a group of this thread's copies.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest kPending groups. Other threads see the data after a barrier.
+template <int kPending = 0>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jaxflash::cuda

@@ -1,0 +1,41 @@
+// What the handlers decide and the portable kernels follow. The host and NVRTC both compile this file.
+#pragma once
+
+namespace jaxflash::cuda {
+struct Span;
+}
+
+namespace jaxflash::cuda::sm80 {
+
+inline constexpr int kRoundingWarps = 4;  // in a block of the kernels that round the sums
+inline constexpr int kMergeWarps = 4;     // in a block of the kernel that merges splits
+
+// The product of these two fits 32 bits.
+inline constexpr int kMaxSplitBudget = 1 << 12, kMaxSplitWeight = 1 << 19;
+
+// One block for each tile of each unit (a head, say). Blocks start one section of units at a time, so that neighbours
+// share data in L2, and by tile within a section, so that the longest work goes first.
+struct Order {
+  int units, tiles, section;
+};
+
+// Float32 sums that several blocks add to: see sm80/sums.cuh. Null where one block finishes the gradient itself.
+struct Sums {
+  float *query, *key, *value;
+  int splits;  // blocks that share a tile of keys
+  int planes;  // copies of `key` and `value`: one for each split if the order of additions must be fixed
+  int padded_keys;
+};
+
+// The keys of each batch entry are dealt out to one or more splits, whose results are then merged.
+struct Splits {
+  int budget;      // splits to share among the batch entries by their lengths; zero gives each exactly one
+  int most;        // of one batch entry
+  int min_tiles;   // of keys in a split
+  int row_blocks;  // blocks that hold one KV head's query rows
+  Span* of_entry;  // [batch]
+  float* outputs;  // [splits, queries, heads, value size], not yet normalised
+  float* softmax;  // [splits, queries, heads, 2]: the reference and the sum
+};
+
+}  // namespace jaxflash::cuda::sm80

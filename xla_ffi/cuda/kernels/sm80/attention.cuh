@@ -1,0 +1,81 @@
+// The forward pass over one block of query rows, which the forward and the decode kernel share.
+#pragma once
+
+#include "sm80/key_stream.cuh"
+
+namespace jaxflash::cuda::sm80 {
+
+struct Attention {
+  using QueryTile = Tile<kQueries, kHeadWidth>;
+  static_assert(QueryTile::kBytes + KeyStream<true>::kBytes == kSharedBytes);
+
+  float out[kStrips][round_up(kValueSize, 16) / 2] = {};
+  Softmax softmax[kStrips];
+
+  // Takes in every `splits`-th tile of keys. The whole block calls this.
+  DEVICE void run(const Params& p, const QueryBlock& block, int split = 0, int splits = 1) {
+    const QueryTile queries{shared_address(dynamic_shared_memory())};
+    block.fetch<kHeadSize>(p, queries, p.query);
+    KeyStream<true> stream(p, block, queries.end(), split, splits);
+    queries.settle();
+    const QueryLines lines(block.describe(p));
+
+    const auto load_query = View<QueryTile>{queries, block.first_of_warp()}.left();
+    Operand held[kStrips][ceil_div(kHeadSize, 16)];
+    if constexpr (kHoldQueries) {
+      __syncthreads();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+        for (int k = 0; k < ceil_div(kHeadSize, 16); ++k) held[strip][k] = load_query(strip, k);
+      }
+    }
+    const auto query = [&](int strip, int k) { return kHoldQueries ? held[strip][k] : load_query(strip, k); };
+
+    for (; stream.more(); stream.advance()) {
+      float scores[kStrips][kKeys / 2] = {};
+      multiply<Over::kHead, kHeadSize>(scores, query, stream.take_keys().right_transposed());
+      const auto values = stream.take_values();
+      const int first = stream.first_key();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) apply_options(p, lines.of_strip[strip], first, scores[strip]);
+      lines.hide<kKeys>(p, scores, first, stream.mixed(), block.describe(p));
+      Operand weights[kStrips][kKeys / 16];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        weigh(p, strip, lines.of_strip[strip], first, scores[strip], weights[strip]);
+      multiply<Over::kTokens, kKeys>(out, [&](int strip, int k) { return weights[strip][k]; }, values.right());
+    }
+  }
+
+  DEVICE void store(const Params& p, const QueryBlock& block) const {
+    block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
+      const RowResult result = softmax[strip].finish(p, half, sink_of(p, block.batch, row.head));
+      store_row<kValueSize>(block.destination<kValueSize>(p, p.out, row), out[strip], half, result.factor);
+      if (row.token < p.queries && lane_index() % 4 == 0)
+        store_residuals(p, row_index(p, block.batch, row.token, row.head), result);
+    });
+  }
+
+ private:
+  // Turns a strip's dot products into scores.
+  DEVICE static void apply_options(const Params& p, const Line<Side::kQuery> (&lines)[2], int first,
+                                   float (&scores)[kKeys / 2]) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const auto& line = lines[row_of(i)];
+      const int key = first + column_of(i);
+      scores[i] = line.score(p, scores[i], key, line.bias(p, key)).value;
+    }
+  }
+
+  DEVICE void weigh(const Params& p, int strip, const Line<Side::kQuery> (&lines)[2], int first,
+                    const float (&scores)[kKeys / 2], Operand (&weights)[kKeys / 16]) {
+    const RowBits<kKeys> kept[] = {lines[0].kept<kKeys>(p, first), lines[1].kept<kKeys>(p, first)};
+    softmax[strip].add(p, scores, out[strip], [&](int i, float low, float high) {
+      weights[i / 8].set(i, kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
+    });
+  }
+};
+
+}  // namespace jaxflash::cuda::sm80

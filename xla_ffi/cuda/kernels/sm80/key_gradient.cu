@@ -1,0 +1,260 @@
+// The main backward kernel. A block owns a tile of keys, and walks the queries of all heads that share them.
+//
+// Each step has two phases. The first rebuilds the transposed weights and their gradient, and leaves both in shared
+// memory. The second multiplies them into dK and dV, which stay in registers, and into a share of dQ, which is added to
+// global memory. Each product has its own division among the warps, so one design serves every head size.
+#include "sm80/lines.cuh"
+#include "sm80/score_gradient.cuh"
+#include "sm80/sums.cuh"
+#include "sm80/walk.cuh"
+
+namespace jaxflash::cuda::sm80 {
+
+inline constexpr bool kNeedsScoreGradient = kWantsQuery || kWantsKey || kWantsBias;
+inline constexpr int kStats = kHasBias ? 3 : 2;
+static_assert(kStatsPadding % kQueries == 0 && kStatsPadding % kKeys == 0 && kStages <= 2);
+
+using KeyTile = Tile<kKeys, kHeadWidth>;
+using ValueTile = Tile<kKeys, kValueWidth>;
+using QueryTile = Tile<kQueries, kHeadWidth>;
+using DOutTile = Tile<kQueries, kValueWidth>;
+using PairTile = Tile<kKeys, kQueries>;
+using PairGrid = WarpGrid<kKeys, kQueries>;
+inline constexpr int kKeyStrips = PairGrid::kHeight / 16;
+using KeyLines = Lines<Side::kKey, kKeyStrips>;
+
+// The keys that a block owns.
+struct KeyBlock {
+  int batch, kv_head, first, split;
+
+  DEVICE static KeyBlock of(const Params& p, const Order& order, const Sums& sums) {
+    const Place place = place_of_block(order);
+    const u32 pair = place.unit / sums.splits;
+    return {int(pair / p.kv_heads), int(pair % p.kv_heads), int(place.tile * kKeys), int(place.unit % sums.splits)};
+  }
+
+  DEVICE auto describe(const Params& p) const {
+    return [&](KeyLines::Array& lines) {
+      const int own = first + PairGrid::row() + anew(lane_index()) / 4;
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyStrips; ++i) lines[i / 2][i % 2].set_token(p, batch, own + 8 * i);
+    };
+  }
+};
+
+// The queries of one step.
+struct Visit {
+  int head, first;
+  bool mixed, exists;
+};
+
+// Where they are in shared memory. A lone stage is for when that is short, so it leaves the statistics in global
+// memory.
+struct Stage {
+  static constexpr bool kHoldsStats = kStages > 1;
+  static constexpr int kTileBytes = QueryTile::kBytes + DOutTile::kBytes;
+  static constexpr int kBytes = kTileBytes + (kHoldsStats ? round_up(4 * kStats * kQueries, 128) : 0);
+
+  char* memory;
+
+  DEVICE QueryTile queries() const { return {shared_address(memory)}; }
+  DEVICE DOutTile d_out() const { return {queries().end()}; }
+
+  DEVICE void fetch(const Params& p, int batch, Visit visit, Span span) const {
+    if (!visit.exists) span = {};
+    fetch_tokens<kHeadSize>(queries(), p.query, batch, p.queries, p.heads, visit.head, visit.first, span);
+    fetch_tokens<kValueSize>(d_out(), p.d_out, batch, p.queries, p.heads, visit.head, visit.first, span);
+    static_assert(kStats * kQueries <= 4 * kThreads);
+    const u32 own = 4 * thread_index();
+    if (kHoldsStats && own < kStats * kQueries)
+      copy_async(d_out().end() + 4 * own, in_global(p, batch, visit, own / kQueries) + own % kQueries, visit.exists);
+    commit_copies();
+  }
+
+  // Those of the query in column `i` of a fragment that starts `first` queries into the stage.
+  DEVICE RowStats stats(const Params& p, int batch, Visit visit, int first, int i) const {
+    const auto read = [&](int which) {
+      const float* all = kHoldsStats ? reinterpret_cast<const float*>(memory + kTileBytes) + which * kQueries
+                                     : in_global(p, batch, visit, which);
+      const float2 pair = *reinterpret_cast<const float2*>(all + first + column_of(i / 4 * 4));
+      return i % 2 ? pair.y : pair.x;
+    };
+    return {read(0), read(1), kHasBias ? read(2) : 0};
+  }
+
+ private:
+  DEVICE static const float* in_global(const Params& p, int batch, Visit visit, int which) {
+    const float* array = which == 0 ? p.stat_lse : which == 1 || !kHasBias ? p.stat_delta : p.stat_max;
+    return array + RowStats::index(p, batch, visit.head, visit.first);
+  }
+};
+
+struct Memory {
+  static constexpr int kFixedBytes = KeyTile::kBytes + ValueTile::kBytes + 2 * PairTile::kBytes;
+  static_assert(kFixedBytes + kStages * Stage::kBytes == kSharedBytes);
+
+  KeyTile keys{shared_address(dynamic_shared_memory())};
+  ValueTile values{keys.end()};
+  PairTile weights{values.end()}, d_dots{weights.end()};
+
+  DEVICE Stage stage(int index) const { return {dynamic_shared_memory() + kFixedBytes + index * Stage::kBytes}; }
+};
+
+// The first phase, for this warp's keys and kQueriesAtOnce of the queries, from `column`.
+DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& stage, const KeyBlock& block, Visit visit,
+                          const KeyLines& lines, u32 column) {
+  constexpr int N = kQueriesAtOnce < PairGrid::kWidth ? kQueriesAtOnce : PairGrid::kWidth;
+  const int first = visit.first + column;
+  float dots[kKeyStrips][N / 2] = {}, d_weights[kKeyStrips][N / 2] = {};
+  multiply<Over::kHead, kHeadSize>(dots, View<KeyTile>{memory.keys, PairGrid::row()}.left(),
+                                   View<QueryTile>{stage.queries(), column}.right_transposed());
+  lines.hide<N>(p, dots, first, visit.mixed, block.describe(p));
+  if constexpr (kNeedsScoreGradient) {
+    multiply<Over::kHead, kValueSize>(d_weights, View<ValueTile>{memory.values, PairGrid::row()}.left(),
+                                      View<DOutTile>{stage.d_out(), column}.right_transposed());
+  }
+
+  Operand weights[kKeyStrips][N / 16], d_dots[kKeyStrips][N / 16];
+#pragma unroll
+  for (int strip = 0; strip < kKeyStrips; ++strip) {
+    const auto add_to_bias = [&](int i, float d_score) {
+      if (d_score != 0)
+        add_atomically(p.d_bias + lines.of_strip[strip][row_of(i)].bias_index(p, first + column_of(i)), d_score);
+    };
+    differentiate<N>(
+        p, lines.of_strip[strip], first, dots[strip], d_weights[strip],
+        [&](int i) { return stage.stats(p, block.batch, visit, column, i); },
+        [&](int i, const PairGradient& low, const PairGradient& high) {
+          weights[strip][i / 8].set(i, low.weight, high.weight);
+          d_dots[strip][i / 8].set(i, low.d_dot, high.d_dot);
+          if constexpr (kWantsBias) add_to_bias(i, low.d_score), add_to_bias(i + 1, high.d_score);
+        });
+  }
+#pragma unroll
+  for (int strip = 0; strip < kKeyStrips; ++strip) {
+#pragma unroll
+    for (int n = 0; n < N / 16; ++n) {
+      if constexpr (kWantsValue)
+        View<PairTile, N>{memory.weights, PairGrid::row(), column}.store(strip, n, weights[strip][n]);
+      if constexpr (kWantsQuery || kWantsKey)
+        View<PairTile, N>{memory.d_dots, PairGrid::row(), column}.store(strip, n, d_dots[strip][n]);
+    }
+  }
+}
+
+struct KeyGradients {
+  Piece<kKeys, kHeadWidth> d_key;
+  Piece<kKeys, kValueWidth> d_value;
+
+  DEVICE void write(const Params& p, const Sums& sums, const KeyBlock& block) const {
+    const auto [batch, kv_head, first, split] = block;
+    if (sums.splits > 1) {
+      const i64 pair = (i64(split % sums.planes) * p.batch + batch) * p.kv_heads + kv_head;
+      if constexpr (kWantsKey) d_key.add_to(sums.key, pair * sums.padded_keys + first);
+      if constexpr (kWantsValue) d_value.add_to(sums.value, pair * sums.padded_keys + first);
+    } else {
+      if constexpr (kWantsKey)
+        d_key.store<kHeadSize>(p.d_key, batch, p.keys, p.kv_heads, kv_head, first, dot_factor(p));
+      if constexpr (kWantsValue)
+        d_value.store<kValueSize>(p.d_value, batch, p.keys, p.kv_heads, kv_head, first, weight_factor(p));
+    }
+  }
+};
+
+// Goes from the last queries to the first, so that causal blocks which start together read the same ones together.
+class QueryWalk {
+ public:
+  const Span span;
+
+  DEVICE QueryWalk(const Params& p, const KeyBlock& block, int splits)
+      : span(reach_of_tile<Side::kKey, kHasSegments>(p, block.batch, block.first, kKeys)),
+        walk_(block.split, splits, (ceil_div(span.end, kQueries) - span.begin / kQueries) * p.group) {}
+
+  DEVICE Visit next(const Params& p, const KeyBlock& block) {
+    const auto visit_of = [&](Step step) {
+      const int tile = ceil_div(span.end, kQueries) - 1 - u32(step.index) / p.group;
+      return Visit{block.kv_head * p.group + int(u32(step.index) % p.group), tile * kQueries, step.mixed,
+                   walk_.includes(step)};
+    };
+    return visit_of(walk_.next([&](int index) {
+      const Visit visit = visit_of({index});
+      return mask_content(p, mask_cells_of(p, block.batch, visit.head), {visit.first, visit.first + kQueries},
+                          {block.first, block.first + kKeys});
+    }));
+  }
+
+ private:
+  Walk walk_;
+};
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __grid_constant__ Params p, Order order,
+                                                                       Sums sums) {
+  const KeyBlock block = KeyBlock::of(p, order, sums);
+  const int batch = block.batch;
+  const Memory memory;
+  const Span present{0, length<Side::kKey>(p, batch)};
+  fetch_tokens<kHeadSize>(memory.keys, p.key, batch, p.keys, p.kv_heads, block.kv_head, block.first, present);
+  if constexpr (kNeedsScoreGradient)
+    fetch_tokens<kValueSize>(memory.values, p.value, batch, p.keys, p.kv_heads, block.kv_head, block.first, present);
+  QueryWalk walk(p, block, sums.splits);
+  Visit next = walk.next(p, block);
+  memory.stage(0).fetch(p, batch, next, walk.span);
+  KeyLines lines(block.describe(p));
+  await_copies();
+  memory.keys.settle();
+  if constexpr (kNeedsScoreGradient) memory.values.settle();
+
+  KeyGradients gradients;
+  for (int current = 0; next.exists; current = kStages - 1 - current) {
+    const Stage stage = memory.stage(current), next_stage = memory.stage(kStages - 1 - current);
+    const Visit visit = next;
+    next = walk.next(p, block);
+    stage.queries().settle();
+    stage.d_out().settle();
+    __syncthreads();
+    if constexpr (kStages == 2) next_stage.fetch(p, batch, next, walk.span);
+
+    if (PairGrid::has_piece()) {
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyStrips; ++i) lines.of_strip[i / 2][i % 2].set_head(p, batch, visit.head);
+#pragma unroll 1
+      for (int column = 0; column < PairGrid::kWidth; column += kQueriesAtOnce)
+        rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column);
+    }
+    __syncthreads();
+
+    // The additions to dQ go first, so that they drain behind the other products, unless the stage is awaited.
+    const auto share_d_query = [&] {
+      Piece<kQueries, kHeadWidth> d_query;
+      d_query.add_product<true>(memory.d_dots, memory.keys);
+      d_query.add_to(sums.query, RowStats::index(p, batch, visit.head, visit.first));
+    };
+    if constexpr (kWantsQuery && kStages == 2) share_d_query();
+    if constexpr (kWantsValue) gradients.d_value.add_product<false>(memory.weights, stage.d_out());
+    if constexpr (kWantsKey) gradients.d_key.add_product<false>(memory.d_dots, stage.queries());
+    if constexpr (kStages == 1) {
+      __syncthreads();
+      next_stage.fetch(p, batch, next, walk.span);
+      if constexpr (kWantsQuery) share_d_query();
+    }
+    await_copies();
+  }
+  gradients.write(p, sums, KeyBlock::of(p, order, sums));
+}
+
+#define ROUNDING_KERNEL(name) \
+  extern "C" __global__ __launch_bounds__(32 * kRoundingWarps) void name(const __grid_constant__ Params p, Sums sums)
+
+ROUNDING_KERNEL(round_d_query) {
+  round_sum<kHeadSize, kHeadWidth>(sums.query, 1, p.d_query, p.batch, p.queries, p.heads, dot_factor(p));
+}
+
+ROUNDING_KERNEL(round_d_key) {
+  round_sum<kHeadSize, kHeadWidth>(sums.key, sums.planes, p.d_key, p.batch, p.keys, p.kv_heads, dot_factor(p));
+}
+
+ROUNDING_KERNEL(round_d_value) {
+  round_sum<kValueSize, kValueWidth>(sums.value, sums.planes, p.d_value, p.batch, p.keys, p.kv_heads, weight_factor(p));
+}
+
+}  // namespace jaxflash::cuda::sm80

@@ -1,0 +1,66 @@
+// Matrix products in one warp. A float32 number is the sum of kParts bfloat16 parts; a 16-bit one is its only part.
+#pragma once
+
+#include "config.h"
+#include "ptx/mma.cuh"
+
+namespace jaxflash::cuda::sm80 {
+
+// 16 x 16 numbers in the registers of a warp.
+struct Operand {
+  u32 parts[kParts][4];
+
+  // Sets what are values i and i + 1 of an accumulator, which makes this a left operand.
+  DEVICE void set(int i, float low, float high) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const u32 pair = parts[part][i / 2 % 4] = pack<Part>(low, high);
+      const float2 taken = unpack<Part>(pair);
+      low -= taken.x;
+      high -= taken.y;
+    }
+  }
+};
+
+// What a product sums over. Tensor cores truncate at each addition, which biases a long float32 sum: such a sum is made
+// in short pieces, which are then added with rounding.
+enum class Over { kHead, kTokens };
+
+template <Over kOver>
+DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& right) {
+  constexpr bool kInPieces = kParts > (kOver == Over::kTokens ? 1 : 2);
+  float piece[8] = {};
+  // The smallest products go first, and those below the last part's weight are dropped.
+#pragma unroll
+  for (int order = kParts - 1; order >= 0; --order) {
+#pragma unroll
+    for (int part = 0; part <= order; ++part) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        mma<Part>((kInPieces ? piece : sum) + 4 * half, left.parts[part], right.parts[order - part] + 2 * half);
+    }
+  }
+  if constexpr (kInPieces) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum[i] += piece[i];
+  }
+}
+
+// sums[m] += sum over k of left(m, k) * right(k, n), where all indices count in sixteens and kDepth does not.
+template <Over kOver, int kDepth, int kStrips, int kValues, typename Left, typename Right>
+DEVICE void multiply(float (&sums)[kStrips][kValues], Left left, Right right) {
+#pragma unroll
+  for (int k = 0; k < ceil_div(kDepth, 16); ++k) {
+    Operand lefts[kStrips];
+#pragma unroll
+    for (int m = 0; m < kStrips; ++m) lefts[m] = left(m, k);
+#pragma unroll
+    for (int n = 0; n < kValues / 8; ++n) {
+      const Operand shared = right(k, n);
+#pragma unroll
+      for (int m = 0; m < kStrips; ++m) multiply_operands<kOver>(sums[m] + 8 * n, lefts[m], shared);
+    }
+  }
+}
+
+}  // namespace jaxflash::cuda::sm80
