@@ -65,7 +65,7 @@ struct Stage {
     fetch_tokens<kHeadSize>(queries(), p.query, batch, p.queries, p.heads, visit.head, visit.first, span);
     fetch_tokens<kValueSize>(d_out(), p.d_out, batch, p.queries, p.heads, visit.head, visit.first, span);
     static_assert(kStats * kQueries <= 4 * kThreads);
-    const u32 own = 4 * thread_index();
+    const u32 own = 4 * anew(thread_index());
     if (kHoldsStats && own < kStats * kQueries)
       copy_async(d_out().end() + 4 * own, in_global(p, batch, visit, own / kQueries) + own % kQueries, visit.exists);
     commit_copies();
@@ -212,7 +212,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     stage.queries().settle();
     stage.d_out().settle();
     __syncthreads();
-    if constexpr (kStages == 2) next_stage.fetch(p, batch, next, walk.span);
+    if constexpr (kStages == 2) next_stage.fetch(p, anew(batch), next, walk.span);
 
     if (PairGrid::has_piece()) {
 #pragma unroll

@@ -33,7 +33,7 @@ struct Lines {
     constexpr bool kDescribeAgain = kPlainScores && !kHasSegments && !kHasMask && !kHasDropout;
     Lines lines = *this;
     if constexpr (kDescribeAgain) {
-      if (clear.begin <= first && first + N <= clear.end) return;
+      if (__all_sync(kAllLanes, clear.begin <= first && first + N <= clear.end)) return;
       describe(lines.of_strip);
     }
 #pragma unroll

@@ -90,7 +90,8 @@ struct Tile {
   template <typename Visit>
   DEVICE void for_own_rows(Visit visit) const {
     constexpr int kRowsAtOnce = kThreads / kSlabChunks;
-    const u32 row = thread_index() / kSlabChunks, chunk = thread_index() % kSlabChunks, own = offset(row, chunk);
+    const u32 thread = anew(threadIdx.x) % kThreads, row = thread / kSlabChunks, chunk = thread % kSlabChunks,
+              own = offset(row, chunk);
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce) {
       if (down + kRowsAtOnce <= kRows || down + row < kRows) visit(down + row, chunk, base + moved(own, down, 0));
