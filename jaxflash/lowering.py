@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxflash import dispatch, meshes
+from jaxflash import dispatch, jax_internals, meshes
 from jaxflash.backends import presentation
 from jaxflash.passes import Pass
 from jaxflash.sharding import automatic
@@ -48,11 +48,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
         return automatic.lower(context, values, call.bind, arguments, results, description)
 
     spec = dataclasses.replace(spec, devices=devices if is_presentable else 1)
-    run = functools.partial(call._replace(spec=spec).run, choice.backend)
-    if is_opaque and mesh.manual_axes:
-        # Under `check_vma`, Pallas would ask the backend about mesh axes, of which it knows nothing.
-        return _emit(context, values, tree, jax.shard_map(run, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
-    return _emit(context, values, tree, run)
+    return _emit(context, values, tree, functools.partial(call._replace(spec=spec).run, choice.backend))
 
 
 def _emit(context: mlir.LoweringRuleContext, values: Any, tree: Any, function: Callable[..., Any]) -> Any:
@@ -60,9 +56,10 @@ def _emit(context: mlir.LoweringRuleContext, values: Any, tree: Any, function: C
         results = jax.tree.leaves(function(*tree.unflatten(leaves)))
         return [result.astype(aval.dtype) for result, aval in zip(results, context.avals_out, strict=True)]
 
-    # Types without their varying axes, which have done their job by now.
+    # Varying axes have done their job by now, and Pallas would ask the backend about them.
     types = [jax.core.ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in context.avals_in]
-    return mlir.lower_fun(flat)(context.replace(avals_in=types), *values)
+    with jax_internals.check_vma(False):
+        return mlir.lower_fun(flat)(context.replace(avals_in=types), *values)
 
 
 def _shapes(types: Any) -> Any:

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxflash import checks, dispatch, lowering, meshes
+from jaxflash import checks, dispatch, jax_internals, lowering, meshes
 from jaxflash.backends import reference
 from jaxflash.passes import Pass, backward_p, forward_p
-from jaxflash.sharding import automatic
 from jaxflash.spec import MAX_TOKENS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
@@ -130,6 +129,6 @@ for _primitive in (forward_p, backward_p):
     ad.primitive_jvps[_primitive] = _jvp
     partial_eval.dce_rules[_primitive] = _prune
     mlir.register_lowering(_primitive, lowering.lower)
-    automatic.require_devices(_primitive)
+    jax_internals.primitives_that_need_devices.add(_primitive)
 for _platform in dispatch.DEFAULTS.keys() - {dispatch.ASCEND_PLATFORM}:
     register_platform(_platform)

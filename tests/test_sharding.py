@@ -104,8 +104,7 @@ def test_broadcast_bias_and_mask(route, bias, mask):
 def test_more_head_shards_than_kv_heads(route, heads, kv_heads):
     arrays = make((2,), heads, kv_heads, only=("sinks",))
     if route == "exported" and kv_heads > 1:
-        # XLA sums the gradient of each KV head where it lies, and then gathers the sums.
-        check_split(attend, arrays, route)
+        # XLA may gather the KV heads that only some devices share, or their gradients.
         assert_close(run_split(both_passes, arrays, route)[0], jax.jit(both_passes)(arrays))
     else:
         check_split(both_passes, arrays, route)

@@ -1,14 +1,9 @@
-"""Splits a call on an automatic mesh, whose shardings are known only once XLA has chosen them.
-
-This rests on `custom_partitioning`, and on the only two private names of JAX that jaxflash uses. Should a release lose
-them, `is_available` turns false and calls take the other routes in `jaxflash.lowering`.
-"""
+"""Splits a call on an automatic mesh, whose shardings are known only once XLA has chosen them."""
 
 import functools
 import hashlib
 import itertools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,28 +11,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxflash.jax_internals import partitioning_callbacks
 from jaxflash.sharding.plan import Plan
 from jaxflash.spec import HEAD_AXES, map_fields
-
-_NEEDS_DEVICES = getattr(sys.modules.get("jax._src.dispatch"), "prim_requires_devices_during_lowering", None)
-_CALLBACKS = getattr(sys.modules.get("jax._src.custom_partitioning"), "_sharding_callbacks", None)
-
-
-def require_devices(primitive: Primitive) -> None:
-    """Has JAX tell this primitive's lowering which devices the program runs on."""
-    if _NEEDS_DEVICES is not None:
-        _NEEDS_DEVICES.add(primitive)
 
 
 def is_available(context: mlir.LoweringRuleContext) -> bool:
     """It needs real devices and a call back into Python, so it serves neither `jax.export` nor `shard_map`."""
     module = context.module_context
     return (
-        _CALLBACKS is not None
+        partitioning_callbacks is not None
         and getattr(module.axis_context, "device_assignment", None) is not None
         and not module.lowering_parameters.for_export
         and jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
@@ -54,7 +40,7 @@ def lower(
 ) -> Any:
     """Emits `function`, to be run on each device's pieces. `description` must tell it from any other function."""
     axis_context: Any = context.module_context.axis_context
-    sizes = (axis_context.num_devices,) if axis_context.abstract_mesh is None else axis_context.abstract_mesh.axis_sizes
+    sizes = getattr(axis_context.abstract_mesh, "axis_sizes", None) or (axis_context.num_devices,)
     mesh = _finest_mesh(axis_context.device_assignment, sizes)
 
     def partition(_: Any, sharded_arguments: Any, sharded_results: Any) -> Any:
@@ -126,9 +112,8 @@ def _name_by_content(context: mlir.LoweringRuleContext, operation: Any, descript
     """JAX names the callback by its address, which differs in each process and so defeats the persistent cache."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("JAXFLASH_"))
     name = hashlib.sha256(f"{_source_digest()} {settings} {description}".encode()).hexdigest()
-    assert _CALLBACKS is not None
-    callback = _CALLBACKS[operation.attributes["backend_config"].value.encode()]
-    context.module_context.add_keepalive(_CALLBACKS.setdefault(name.encode(), callback))
+    callback = partitioning_callbacks[operation.attributes["backend_config"].value.encode()]
+    context.module_context.add_keepalive(partitioning_callbacks.setdefault(name.encode(), callback))
     # The second copy still tells calls apart where JAX is set to leave the first out of its cache key.
     operation.attributes["backend_config"] = operation.attributes["jaxflash.call"] = ir.StringAttr.get(name)
 
