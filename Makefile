@@ -12,13 +12,13 @@ CUDA_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || ech
 CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings>=13,<14" "nvidia-cuda-nvrtc>=13,<14"))
 
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet
+PIP := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest -q -n $(WORKERS)
 NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -name kernels -prune -o -type f -print)
 SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
 C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
-.PHONY: help demo test bench lint test-emulated test-amd test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
+.PHONY: help demo test bench lint test-slow test-cuda-compile test-amd test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
 .DELETE_ON_ERROR:
 
 help:
@@ -39,8 +39,11 @@ lint: .venv/extra-test .venv/extra-lint ## ruff, mypy and clang-format
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
-test-emulated: .venv/extra-test ## the rest of the shared suite on interpreted Pallas, the reference and the CPU
-	$(PYTEST) -m slow tests/contract tests/cli
+test-slow: .venv/extra-test ## the whole suite on interpreted Pallas and the CANN stand-in, and other slow tests
+	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,cuda examples pallas)
+
+test-cuda-compile: .venv/extra-test ## compile many more CUDA kernels, and fail on a spill; needs Linux, but no GPU
+	$(PYTEST) -m slow tests/cuda
 
 test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; needs Linux, but no GPU
 	$(PIP) "triton==3.9.*"
@@ -48,7 +51,8 @@ test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; 
 
 # From inside tests/, so that the wheel is imported and not the checkout.
 test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals, under its newest release
-	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) .
+	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) -k 'essential or not contract' \
+	  $(addprefix --ignore ,cli cpu cuda test_backend_table.py test_docs.py) .
 
 test-package: build/wheel-3.11 build/wheel-3.13 ## sdist, wheels and a git URL, each installed afresh to run the demo
 	for version in 3.11 3.13; do \
@@ -95,5 +99,5 @@ build/wheel-%: build/sdist
 
 .venv-newest/installed: build/wheel-3.13
 	"$$(scripts/find-python 3.13)" -m venv --clear .venv-newest
-	.venv-newest/bin/pip install --quiet "$$(ls $</*.whl)[test$(CUDA_EXTRA:%=,%)]" $(CUDA_COMPILER)
+	.venv-newest/bin/pip install --quiet --no-compile "$$(ls $</*.whl)[test$(CUDA_EXTRA:%=,%)]" $(CUDA_COMPILER)
 	@touch $@

@@ -41,7 +41,7 @@ def runs_on_gpu(implementation):
 
 
 def is_emulated(implementation):
-    """Whether XLA has to compile the whole algorithm for the CPU, which takes seconds for each call."""
+    """Whether it is interpreted, or a stand-in, or plain jnp on the CPU: each takes seconds for a call."""
     return implementation in ("pallas", "reference", "ascend") and not runs_on_gpu(implementation)
 
 

@@ -119,7 +119,7 @@ def test_reproducible_gradients_repeat_bit_for_bit(implementation):
         return
     evaluate, inputs = jax.jit(program(call, implementation)), jax.device_put(traced_inputs(call))
     first = jax.device_get(evaluate(inputs))
-    for repeat in range(1, 30):
+    for repeat in range(1, 3 if support.is_emulated(implementation) else 30):
         again = jax.device_get(evaluate(inputs))
         changed = [name for name in first if not np.array_equal(first[name].view(np.uint8), again[name].view(np.uint8))]
         assert not changed, f"run {repeat} changed {changed}"
@@ -152,7 +152,7 @@ def _check_repeated(call, implementation, copies):
 
 
 def _skip_unless_room(implementation, gigabytes):
-    if support.is_emulated(implementation) or implementation == "ascend":
+    if support.is_emulated(implementation):
         pytest.skip("too large to emulate")
     if support.runs_on_gpu(implementation):
         room = (support.device(implementation).memory_stats() or {}).get("bytes_limit", 0)
