@@ -1,7 +1,7 @@
 """Builds the stand-in for CANN, and loads it into the test process.
 
 JAX looks for plugins once, when it starts. So in an ordinary test process the stand-in is reached through the staged
-handler, and test_plugin_session.py starts another in which JAX finds the plugin.
+handler, and test_ascend_processes.py starts another in which JAX finds the plugin.
 """
 
 import collections
@@ -57,9 +57,10 @@ class StandIn:
     def _report(self):
         return json.loads(self.library.StandInReport())
 
-    def live(self):
-        """How many resources of each kind are held."""
-        gc.collect()
+    def live(self, expected=None):
+        """How many resources of each kind are held. Collecting garbage is slow, so it waits for a surprise."""
+        if self._report()["live"] != expected:
+            gc.collect()
         return self._report()["live"]
 
     def counts(self):
@@ -72,6 +73,9 @@ class StandIn:
     def fail(self, function, after=0):
         """Makes a function fail once, after that many further calls of it."""
         self.library.StandInFail(function.encode(), ctypes.c_int64(after))
+
+    def fail_nothing(self):
+        self.library.StandInFailNothing()
 
     @contextlib.contextmanager
     def counting(self):

@@ -22,7 +22,7 @@ LANES = 8  # how often the training pair repeats each row's maximum and sum
 DEFAULT_MASK, ALL_MASK, TOP_LEFT_CAUSAL, BOTTOM_RIGHT_CAUSAL, BAND = range(5)
 
 _ABSENT = -1
-_ACL_DTYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "uint64": 10, "bool": 12, "bfloat16": 27}
+ACL_DTYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "uint64": 10, "bool": 12, "bfloat16": 27}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def score_grad(
 
 
 def _attributes(name: str, scalars: Scalars, slots: Sequence[ArrayOrShape | None]) -> dict[str, Any]:
-    dtypes = tuple(_ABSENT if slot is None else _ACL_DTYPES[np.dtype(slot.dtype).name] for slot in slots)
+    dtypes = tuple(_ABSENT if slot is None else ACL_DTYPES[np.dtype(slot.dtype).name] for slot in slots)
     return {"abi": runtime.extension().ABI, "name": name, "dtypes": dtypes, **dataclasses.asdict(scalars)}
 
 

@@ -23,7 +23,7 @@ Run = Callable[[Sequence[Block]], list[Block]]
 
 # In the order of PJRT_Buffer_Type, which counts from 1.
 # fmt: off
-_DTYPES = {
+DTYPES = {
     "i1": jnp.bool, "i8": jnp.int8, "i16": jnp.int16, "i32": jnp.int32, "i64": jnp.int64,
     "ui8": jnp.uint8, "ui16": jnp.uint16, "ui32": jnp.uint32, "ui64": jnp.uint64,
     "f16": jnp.float16, "f32": jnp.float32, "f64": jnp.float64, "bf16": jnp.bfloat16,
@@ -50,7 +50,7 @@ class _Type(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(_DTYPES[self.element]).itemsize
+        return math.prod(self.shape) * np.dtype(DTYPES[self.element]).itemsize
 
 
 def compile_program(code: bytes, options: bytes) -> Program:
@@ -62,7 +62,7 @@ def compile_program(code: bytes, options: bytes) -> Program:
         outputs = [_type(result) for result in signature.results]
         name = ir.StringAttr(module.operation.attributes["sym_name"]).value
         run = _on_npu(module, npu) or _on_host(module, npu, [_type(argument) for argument in signature.inputs])
-    types = [list(_DTYPES).index(output.element) + 1 for output in outputs]
+    types = [list(DTYPES).index(output.element) + 1 for output in outputs]
     return Program(name, npu, _assignment(npu), types, [output.shape for output in outputs], run)
 
 
@@ -85,7 +85,7 @@ def _chosen_npu(options: Any) -> int:
 
 
 def _type(value_type: ir.Type) -> _Type:
-    if not isinstance(value_type, ir.RankedTensorType) or str(value_type.element_type) not in _DTYPES:
+    if not isinstance(value_type, ir.RankedTensorType) or str(value_type.element_type) not in DTYPES:
         raise ValueError(f"the platform jaxflash_ascend cannot hold a value of the type {value_type}")
     return _Type(tuple(value_type.shape), str(value_type.element_type))
 
@@ -103,7 +103,7 @@ def _upload(npu: int, array: Any) -> Block:
 def _download(block: Block, value_type: _Type) -> np.ndarray:
     data = np.empty(value_type.bytes, np.uint8)
     block.to_host(data)
-    return data.view(_DTYPES[value_type.element]).reshape(value_type.shape)
+    return data.view(DTYPES[value_type.element]).reshape(value_type.shape)
 
 
 def _on_host(module: ir.Module, npu: int, inputs: Sequence[_Type]) -> Run:

@@ -137,11 +137,10 @@ struct Sparsity {
     return mode == 0 ? hidden_row[j] || outside : mode == 1 ? hidden_row[j] : mode == 4 ? outside : ahead > 0;
   }
 
-  std::string Describe(const char* name, const aclTensor& query, bool has_lengths) const {
+  std::string Describe(const char* name) const {
     const char* kind = !mask.address ? "none" : is_compressed() ? "compressed" : "dense";
     return std::string("{\"operator\": \"") + name + "\", \"mask\": \"" + kind +
-           "\", \"sparse_mode\": " + std::to_string(mode) + ", \"dtype\": " + std::to_string(query.dtype) +
-           ", \"has_lengths\": " + (has_lengths ? "true}" : "false}");
+           "\", \"sparse_mode\": " + std::to_string(mode) + "}";
   }
 };
 

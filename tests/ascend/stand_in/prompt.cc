@@ -192,7 +192,7 @@ extern "C" int aclnnPromptFlashAttentionV3GetWorkspaceSize(
                       name};
     call.Check();
     Plan(
-        kName, call.sparsity.Describe(kName, call.query, query_lengths || key_lengths),
+        kName, call.sparsity.Describe(kName),
         {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.out}, [call] { call.Run(); },
         workspace_bytes, executor);
   });

@@ -21,7 +21,7 @@ struct aclOpExecutor {
 namespace {
 
 constexpr char kPoison = '\xff';  // NaN in every float type
-constexpr int kMaxDevices = 8;
+constexpr int kMaxDevices = 16;
 
 struct Block {
   int device;
@@ -33,23 +33,17 @@ struct Stream {
   std::vector<aclOpExecutor> queue;
 };
 
-std::string Setting(const char* name, const char* otherwise) {
-  const char* value = std::getenv(name);
-  return value ? value : otherwise;
-}
-
 struct State {
   std::mutex mutex;
   bool initialised = false;
   std::string chip = "Ascend910B3", last_call;
-  int devices = std::stoi(Setting("STAND_IN_DEVICES", "2"));
+  int devices = std::getenv("STAND_IN_DEVICES") ? std::atoi(std::getenv("STAND_IN_DEVICES")) : 2;
   int users[kMaxDevices] = {};  // a device's context is the address of its entry
   std::map<char*, Block> blocks;
   std::set<const void*> tensors, arrays, executors;
   std::set<Stream*> streams;
   std::map<std::string, int64_t> counts;
-  std::string failing = Setting("STAND_IN_FAIL", "");
-  int64_t calls_before_failure = 0;
+  std::map<std::string, int64_t> calls_before_failure;
 };
 
 State& state = *new State;
@@ -104,8 +98,7 @@ int64_t aclTensor::bytes() const {
 int Enter(const char* function, const std::function<void()>& body) {
   const std::lock_guard lock(state.mutex);
   ++state.counts[function];
-  if (state.failing == function && state.calls_before_failure-- == 0) {
-    state.failing.clear();
+  if (state.calls_before_failure.contains(function) && state.calls_before_failure[function]-- == 0) {
     ++state.counts["injected"];
     recent_error += "injected failure";
     return kRuntimeError;
@@ -290,8 +283,12 @@ int aclDestroyAclOpExecutor(aclOpExecutor* executor) {
 // Makes `function` fail once, after that many further calls have succeeded.
 void StandInFail(const char* function, int64_t calls_before_failure) {
   const std::lock_guard lock(state.mutex);
-  state.failing = function;
-  state.calls_before_failure = calls_before_failure;
+  state.calls_before_failure[function] = calls_before_failure;
+}
+
+void StandInFailNothing() {
+  const std::lock_guard lock(state.mutex);
+  state.calls_before_failure.clear();
 }
 
 void StandInSetChip(const char* chip) {
@@ -306,7 +303,9 @@ const char* StandInReport() {
                                       {"tensors", state.tensors.size()},
                                       {"arrays", state.arrays.size()},
                                       {"executors", state.executors.size()},
-                                      {"streams", state.streams.size()}};
+                                      {"streams", state.streams.size()},
+                                      {"bytes", 0},
+                                      {"tasks", 0}};
   for (const auto& [address, block] : state.blocks) live["bytes"] += block.bytes.size();
   for (const Stream* stream : state.streams) live["tasks"] += stream->queue.size();
   for (const int users : state.users) live["device_users"] += users;

@@ -153,7 +153,7 @@ int aclnnFlashAttentionScoreGetWorkspaceSize(Tensor query, Tensor key, Tensor va
                      layout};
     call.Check();
     Plan(
-        kForward, call.sparsity.Describe(kForward, call.query, false),
+        kForward, call.sparsity.Describe(kForward),
         {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.row_max, call.row_sum, call.out},
         [call] { call.Forward(); }, workspace_bytes, executor);
   });
@@ -185,7 +185,7 @@ int aclnnFlashAttentionScoreGradGetWorkspaceSize(Tensor query, Tensor key, Tenso
     const aclTensor dy = Like(d_out, call.out), dq = Like(d_query, call.query);
     const aclTensor dk = Like(d_key, call.key), dv = Like(d_value, call.value);
     Plan(
-        kBackward, call.sparsity.Describe(kBackward, call.query, false),
+        kBackward, call.sparsity.Describe(kBackward),
         {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.row_max, call.row_sum, call.out, dy, dq,
          dk, dv},
         [=] { call.Backward(dy, dq, dk, dv); }, workspace_bytes, executor);
