@@ -12,8 +12,8 @@ enum class Caching {
 };
 
 // Copies 16 bytes, or writes zeros and reads nothing unless `present`.
-template <Caching kCaching = Caching::kL2>
-DEVICE void copy_async(u32 to, const void* from, bool present = true) {
+template <Caching kCaching>
+DEVICE void copy_async(u32 to, const void* from, bool present) {
 #define JAXFLASH_COPY_ASYNC(modifiers)                                                                                \
   asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async" modifiers " [%0], [%1], 16, skip; }" ::"r"(to), \
                "l"(from), "r"(u32(present))                                                                           \
@@ -22,6 +22,13 @@ DEVICE void copy_async(u32 to, const void* from, bool present = true) {
   if constexpr (kCaching == Caching::kL2) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::128B");
   if constexpr (kCaching == Caching::kL2NextLine) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::256B");
 #undef JAXFLASH_COPY_ASYNC
+}
+
+// Copies 16 bytes or does nothing, with no branch that would keep the compiler from moving work across it.
+DEVICE void copy_async_if(bool wanted, u32 to, const void* from) {
+  asm volatile("{ .reg .pred go; setp.ne.u32 go, %2, 0; @go cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
 }
 
 // Closes a group of this thread's copies.

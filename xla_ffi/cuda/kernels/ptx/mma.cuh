@@ -1,11 +1,12 @@
 // The warp-wide matrix product (mma.sync) and the moves around it, for every architecture since Ampere.
 #pragma once
 
+#include "ptx/copy.cuh"
 #include "ptx/shared.cuh"
 
 namespace jaxflash::cuda {
 
-// Whether there are stmatrix and vector atomics.
+// Whether `store_matrices` and the vector forms of `atomic_add` exist.
 inline constexpr bool kSinceHopper = __CUDA_ARCH__ >= 900;
 
 // sum[16 x 8] += left[16 x 16] * right[16 x 8], in 4, 4 and 2 registers.
@@ -52,23 +53,6 @@ DEVICE void write_vector(u32 address, const u32* from) {
 
 DEVICE void write_word(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
-}
-
-// The inverse of `load_matrices`. Needs kSinceHopper.
-DEVICE void write_matrices(u32 address, const u32* from) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
-// Atomic additions to global memory that return nothing. The second needs kSinceHopper.
-DEVICE void add_atomically(float* to, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
-}
-
-DEVICE void add_four_atomically(float* to, const float* x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
-               : "memory");
 }
 
 }  // namespace jaxflash::cuda

@@ -66,8 +66,8 @@ struct Stage {
     fetch_tokens<kValueSize>(d_out(), p.d_out, batch, p.queries, p.heads, visit.head, visit.first, span);
     static_assert(kStats * kQueries <= 4 * kThreads);
     const u32 own = 4 * anew(thread_index());
-    if (kHoldsStats && own < kStats * kQueries)
-      copy_async(d_out().end() + 4 * own, in_global(p, batch, visit, own / kQueries) + own % kQueries, visit.exists);
+    copy_async_if(kHoldsStats && visit.exists && own < kStats * kQueries, d_out().end() + 4 * own,
+                  in_global(p, batch, visit, own / kQueries) + own % kQueries);
     commit_copies();
   }
 
@@ -100,14 +100,17 @@ struct Memory {
   DEVICE Stage stage(int index) const { return {dynamic_shared_memory() + kFixedBytes + index * Stage::kBytes}; }
 };
 
-// The first phase, for this warp's keys and kQueriesAtOnce of the queries, from `column`.
+// The first phase, for this warp's keys and kQueriesAtOnce of the queries, from `column`. The instructions of
+// `meanwhile` go between those of the first product.
+template <typename Meanwhile>
 DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& stage, const KeyBlock& block, Visit visit,
-                          const KeyLines& lines, u32 column) {
+                          const KeyLines& lines, u32 column, Meanwhile meanwhile) {
   constexpr int N = kQueriesAtOnce < PairGrid::kWidth ? kQueriesAtOnce : PairGrid::kWidth;
   const int first = visit.first + column;
   float dots[kKeyStrips][N / 2] = {}, d_weights[kKeyStrips][N / 2] = {};
   multiply<Over::kHead, kHeadSize>(dots, View<KeyTile>{memory.keys, PairGrid::row()}.left(),
                                    View<QueryTile>{stage.queries(), column}.right_transposed());
+  meanwhile();
   lines.hide<N>(p, dots, first, visit.mixed, block.describe(p));
   if constexpr (kNeedsScoreGradient) {
     multiply<Over::kHead, kValueSize>(d_weights, View<ValueTile>{memory.values, PairGrid::row()}.left(),
@@ -119,7 +122,7 @@ DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& st
   for (int strip = 0; strip < kKeyStrips; ++strip) {
     const auto add_to_bias = [&](int i, float d_score) {
       if (d_score != 0)
-        add_atomically(p.d_bias + lines.of_strip[strip][row_of(i)].bias_index(p, first + column_of(i)), d_score);
+        atomic_add(p.d_bias + lines.of_strip[strip][row_of(i)].bias_index(p, first + column_of(i)), d_score);
     };
     differentiate<N>(
         p, lines.of_strip[strip], first, dots[strip], d_weights[strip],
@@ -212,14 +215,19 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     stage.queries().settle();
     stage.d_out().settle();
     __syncthreads();
-    if constexpr (kStages == 2) next_stage.fetch(p, anew(batch), next, walk.span);
+    const auto fetch_next = [&] { next_stage.fetch(p, anew(batch), next, walk.span); };
 
     if (PairGrid::has_piece()) {
 #pragma unroll
       for (int i = 0; i < 2 * kKeyStrips; ++i) lines.of_strip[i / 2][i % 2].set_head(p, batch, visit.head);
-#pragma unroll 1
-      for (int column = 0; column < PairGrid::kWidth; column += kQueriesAtOnce)
-        rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column);
+#pragma unroll
+      for (int column = 0; column < PairGrid::kWidth; column += kQueriesAtOnce) {
+        rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column, [&] {
+          if (kStages == 2 && column == 0) fetch_next();
+        });
+      }
+    } else if constexpr (kStages == 2) {
+      fetch_next();
     }
     __syncthreads();
 
@@ -234,7 +242,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     if constexpr (kWantsKey) gradients.d_key.add_product<false>(memory.d_dots, stage.queries());
     if constexpr (kStages == 1) {
       __syncthreads();
-      next_stage.fetch(p, batch, next, walk.span);
+      fetch_next();
       if constexpr (kWantsQuery) share_d_query();
     }
     await_copies();

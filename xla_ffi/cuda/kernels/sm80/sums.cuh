@@ -90,10 +90,10 @@ struct Piece : WarpGrid<kRows, kColumns> {
       for (int i = 0; i < Grid::kWidth / 2; i += 4) {
         float* to = corner + 16 * strip * kColumns + 32 * i;
         if constexpr (kSinceHopper) {
-          add_four_atomically(to, values[strip] + i);
+          atomic_add(to, values[strip][i], values[strip][i + 1], values[strip][i + 2], values[strip][i + 3]);
         } else {
 #pragma unroll
-          for (int j = 0; j < 4; ++j) add_atomically(to + j * kValueDistance, values[strip][i + j]);
+          for (int j = 0; j < 4; ++j) atomic_add(to + j * kValueDistance, values[strip][i + j]);
         }
       }
     }

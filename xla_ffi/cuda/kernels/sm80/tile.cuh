@@ -125,7 +125,7 @@ struct View {
     for (int part = 0; part < kParts; ++part) {
       const u32 plane = part * Whole::kPartBytes;
       if constexpr (kSinceHopper) {
-        write_matrices(address(lane % 16, lane / 16, 16 * down, 2 * across) + plane, operand.parts[part]);
+        store_matrices(address(lane % 16, lane / 16, 16 * down, 2 * across) + plane, operand.parts[part]);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
