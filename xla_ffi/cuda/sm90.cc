@@ -121,10 +121,15 @@ void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
 
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
   Params params = Plan(launcher, problem);
+  if (launcher.Setting("stats_in_d_query")) {
+    params.stat_lse = static_cast<float*>(problem.d_query);
+    params.stat_delta = params.stat_lse + problem.batch * problem.heads * params.padded_queries;
+  }
   float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums");
   if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, CeilDiv(problem.head_size, 64) * 64);
   if (params.d_bias && problem.reproducible) {
-    // BIAS
+    BiasGradientSm80(launcher, problem, params);
+    params.d_bias = nullptr;
   } else if (params.d_bias) {
     launcher.Zero(params.d_bias, problem.bias_layout.elements * sizeof(float));
   }

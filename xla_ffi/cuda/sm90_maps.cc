@@ -11,12 +11,12 @@ namespace {
 constexpr int64_t kElementBytes = 2;
 constexpr int kSlabColumns = 64;
 
-TensorMap Encode(uintptr_t base, std::array<int64_t, 5> sizes, std::array<int64_t, 4> byte_strides,
+TensorMap Encode(const void* base, std::array<int64_t, 5> sizes, std::array<int64_t, 4> byte_strides,
                  std::array<int, 5> box) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  JAXFLASH_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, reinterpret_cast<void*>(base),
+  JAXFLASH_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(base),
                   reinterpret_cast<const cuuint64_t*>(sizes.data()),
                   reinterpret_cast<const cuuint64_t*>(byte_strides.data()),
                   reinterpret_cast<const cuuint32_t*>(box.data()), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -28,21 +28,24 @@ TensorMap Encode(uintptr_t base, std::array<int64_t, 5> sizes, std::array<int64_
 
 }  // namespace
 
-// The engine gives zeros beyond an axis's size, but that size is fixed here. So with lengths the map starts `tokens`
-// rows early and has a fourth axis that also steps by rows. Token j is then read at (j + tokens - length, length):
-// the same address, and out of bounds exactly when j >= length. Padding, which may hold NaN, is never loaded.
+// The engine gives zeros beyond an axis's size, but that size is fixed here, and only the device knows the lengths.
+// So with lengths, token j is read at (2^30 - length + j, batch * tokens + length, 2^30): out of bounds exactly when
+// j >= length. The first two of these axes step by rows, and the third takes 2^30 rows off again by wrapping around
+// 2^64. Padding, which may hold NaN, is thus never loaded. (A base address before the array would fault.)
 TensorMap TokenMap(const TokenArray& array, int box_tokens, int box_heads) {
   const int64_t head_bytes = array.size * kElementBytes, row_bytes = array.heads * head_bytes;
-  const int64_t shifts = array.has_lengths ? array.tokens : 0;
-  return Encode(reinterpret_cast<uintptr_t>(array.data) - shifts * row_bytes,
-                {array.size, array.heads, array.tokens, shifts + 1, array.batch},
-                {head_bytes, row_bytes, row_bytes, array.tokens * row_bytes},
-                {kSlabColumns, box_heads, box_tokens, 1, 1});
+  const std::array box{kSlabColumns, box_heads, box_tokens, 1, 1};
+  if (!array.has_lengths) {
+    return Encode(array.data, {array.size, array.heads, array.tokens, 1, array.batch},
+                  {head_bytes, row_bytes, row_bytes, array.tokens * row_bytes}, box);
+  }
+  return Encode(array.data, {array.size, array.heads, kCutAxis, array.batch * array.tokens + 1, kCutAxis + 1},
+                {head_bytes, row_bytes, row_bytes, (int64_t{1} << 34) - row_bytes}, box);
 }
 
 TensorMap BiasMap(const Params& p, int64_t elements, int box_queries) {
   const int64_t plane_bytes = p.bias_strides.plane * kElementBytes;
-  return Encode(reinterpret_cast<uintptr_t>(p.bias), {p.keys, p.queries, elements / p.bias_strides.plane, 1, 1},
+  return Encode(p.bias, {p.keys, p.queries, elements / p.bias_strides.plane, 1, 1},
                 {p.keys * kElementBytes, plane_bytes, plane_bytes, plane_bytes}, {kSlabColumns, box_queries, 1, 1, 1});
 }
 

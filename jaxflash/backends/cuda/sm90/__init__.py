@@ -1,6 +1,6 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
-from jaxflash.backends.cuda import passes
+from jaxflash.backends.cuda import passes, sm80
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.passes import Sizes, round_up
@@ -35,10 +35,12 @@ def backward(
 
     # The dQ kernel adds to the bias's gradient in no fixed order.
     adds_to_bias = wanted.bias and not spec.reproducible
-    # BIAS
+    sums_bias = wanted.bias and spec.reproducible
+    if sums_bias:
+        sm80.add_bias_gradient(launch, spec, operands)
 
     walks_keys = (wanted.query and not chosen.keys.sums_queries) or adds_to_bias or wanted.scale
-    launch.settings["prepares_rows"] = not (walks_keys and chosen.queries.writes_stats)
+    launch.settings["prepares_rows"] = sums_bias or not (walks_keys and chosen.queries.writes_stats)
     if walks_keys:
         _add_query_major(
             launch,
@@ -52,6 +54,11 @@ def backward(
             kWantBias=adds_to_bias,
             kWantScale=wanted.scale,
         )
+    # A summed dQ is written last, and until then its memory can hold the statistics.
+    stats_in_d_query = chosen.keys.sums_queries and 8 * sizes.padded_queries <= 2 * sizes.queries * sizes.head_size
+    launch.settings["stats_in_d_query"] = stats_in_d_query
+    if stats_in_d_query:
+        del launch.scratch["stat_lse"], launch.scratch["stat_delta"]
     if chosen.keys.sums_queries:
         launch.scratch["d_query_sums"] = sizes.group * sizes.padded_queries * round_up(sizes.head_size, 64) * 4
     if wanted.value and chosen.values is not None:
@@ -67,7 +74,7 @@ def _add_query_major(
 ) -> None:
     traits = Traits.of(spec, operands)
     constants |= {"kKeyTile": chosen.keys, "kBiasStages": tiles.bias_stages(traits)}
-    _add(launch, role, source, spec, operands, chosen, chosen.keys, order.query_major(spec, operands, traits), constants)
+    _add(launch, role, source, spec, operands, chosen, chosen.keys, order.query_major(spec, operands, traits, chosen), constants)
 
 
 def _add_key_major(
@@ -79,6 +86,7 @@ def _add_key_major(
     constants: dict[str, Constant] = {
         "kQueryTile": chosen.queries,
         "kStagesBias": traits.stages_bias,
+        "kRowsInRegisters": chosen.rows_in_registers,
         "kScoreStages": chosen.score_stages,
         "kStagesSums": chosen.stages_sums,
         "kWantQuery": chosen.sums_queries,
@@ -111,8 +119,7 @@ def _add(
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
         "kKeyStages": chosen.key_stages,
-        "kRowsInRegisters": chosen.rows_in_registers,
-        "kProducerRegisters": _PRODUCER_REGISTERS_OF_THREE if chosen.consumers == 3 else chosen.producer_registers,
+        "kProducerRegisters": _PRODUCER_REGISTERS_OF_THREE if chosen.consumers > 2 else chosen.producer_registers,
     }
     widths = (64, tile, round_up(traits.head_size, 16), round_up(traits.value_size, 16))
     instructions = wgmma.instructions(str(constants["Element"]), widths)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxflash.backends.cuda.passes import Sizes, ceil_div
-from jaxflash.backends.cuda.sm90.tiles import KeyTiles, Traits
+from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles, Traits
 from jaxflash.spec import MAX_WINDOW, Operands, Spec
 
 _MULTIPROCESSORS = 132
 _L2_BUDGET = 16 * 2**20
 _ALL_UNITS = 2**30
+_MOST_SIMULATED_JOBS = 2**17
 
-# What starting and finishing a key tile costs, in steps of 64 queries: alone, and when its sums are shared.
+# What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
 _TILE_COST = 2
 _SHARED_TILE_COST = 7
 
@@ -38,19 +39,32 @@ def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) 
     return traits.stages_bias and operands.bias is not None and int(np.prod(operands.bias.shape[:-3])) < sizes.batch
 
 
-def query_major(spec: Spec, operands: Operands, traits: Traits) -> Order:
+def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTiles) -> Order:
     sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
+    packs = sizes.group // traits.packed_heads
     if _shares_bias_across_batch(operands, traits, sizes):
         return Order(sizes.batch, counted, batch_inner=True)
     if traits.window is not None:
-        return Order(sizes.kv_heads * sizes.group // traits.packed_heads, counted)
-    kv_heads = max(1, _L2_BUDGET // (sizes.keys * (sizes.head_size + sizes.value_size) * 2))
-    return Order(kv_heads * sizes.group // traits.packed_heads, counted)
+        return Order(sizes.kv_heads * packs, counted)
+    section = packs * max(1, _L2_BUDGET // (sizes.keys * (sizes.head_size + sizes.value_size) * 2))
+    if counted:
+        return Order(section, counted)
+
+    # The counter would be the forward pass's only scratch, so blocks are balanced ahead of time where lengths allow.
+    tokens = tiles.consumers * (64 // traits.packed_heads)
+    costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
+    units = max(1, sizes.batch * sizes.kv_heads // spec.devices) * packs
+    if units * len(costs) > _MOST_SIMULATED_JOBS:
+        return Order(section, counted=True)
+    candidates = sorted({min(section * halves // 2, units) for halves in (2, 3, 4, 5, 6, 8)})
+    spans = [_makespan(costs, units, candidate) for candidate in candidates]
+    return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)))
 
 
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
     sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
-    steps = _steps_of_key_tiles(spec, sizes, 64 * tiles.consumers)
+    steps = _reach(sizes.keys, sizes.queries, 64 * tiles.consumers, -spec.offset, spec.right, spec.left)
+    steps = steps * sizes.group / 64
     units = max(1, sizes.batch * sizes.kv_heads // spec.devices)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None
@@ -58,9 +72,12 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
 
     def cost(candidate: tuple[int, bool]) -> float:
         splits, paired = candidate
+        costs = steps / splits + (_SHARED_TILE_COST if splits > 1 else _TILE_COST)
+        if paired:
+            return _paired_makespan(costs, units * splits)
         # Unpaired blocks drift apart, and then miss L2.
-        penalty = 1.05 if can_pair and not paired and units * unit_bytes > 2 * _L2_BUDGET else 1
-        return penalty * _makespan(steps / splits + (_SHARED_TILE_COST if splits > 1 else _TILE_COST), units * splits, paired)
+        drift = 1.05 if can_pair and units * unit_bytes > 2 * _L2_BUDGET else 1
+        return drift * _makespan(costs, units * splits, _ALL_UNITS)
 
     splits, paired = 1, can_pair
     if units * len(steps) < 16 * _MULTIPROCESSORS:
@@ -69,24 +86,27 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         return Order(sizes.batch, counted, paired, batch_inner=True, splits=splits)
     if can_pair and not paired:
         section = _ALL_UNITS
-    elif long_walks and operands.query_segments is None:
+    elif long_walks:
         section = splits * max(1, _L2_BUDGET // unit_bytes)
     else:
         section = splits * sizes.kv_heads
-    return Order(section, counted, paired, splits=splits, heads_inner=long_walks)
+    return Order(section, counted, paired, splits=splits, heads_inner=long_walks and not counted)
 
 
-def _steps_of_key_tiles(spec: Spec, sizes: Sizes, tile: int) -> np.ndarray:
-    first = np.arange(0, sizes.keys, tile) - spec.offset
-    left, right = (MAX_WINDOW if side is None else side for side in (spec.left, spec.right))
-    queries = np.clip(first + tile + left, 0, sizes.queries) - np.clip(first - right, 0, sizes.queries)
-    return sizes.group * np.maximum(queries, 0) / 64
+def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:
+    """How many columns each tile of rows can see."""
+    first = np.arange(0, rows, tile) + offset
+    before, after = (MAX_WINDOW if side is None else side for side in (before, after))
+    return np.maximum(np.clip(first + tile + after, 0, columns) - np.clip(first - before, 0, columns), 0)
 
 
-def _makespan(costs: np.ndarray, units: int, paired: bool) -> float:
-    """The busiest block's share, when every unit has tiles of these costs."""
-    if paired:
-        return ceil_div(units * ceil_div(len(costs), 2), _MULTIPROCESSORS) * float((costs + costs[::-1]).max())
-    jobs = np.repeat(costs, units)
+def _makespan(costs: np.ndarray, units: int, section: int) -> float:
+    """The busiest block's share of unpaired jobs, when every unit has tiles of these costs."""
+    members = np.diff([*range(0, units, section), units])
+    jobs = np.concatenate([np.repeat(costs[:: (-1) ** after], n) for after, n in enumerate(members[::-1])][::-1])
     rounds = np.pad(jobs, (0, -len(jobs) % _MULTIPROCESSORS)).reshape(-1, _MULTIPROCESSORS)
     return float((rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max())
+
+
+def _paired_makespan(costs: np.ndarray, units: int) -> float:
+    return ceil_div(units * ceil_div(len(costs), 2), _MULTIPROCESSORS) * float((costs + costs[::-1]).max())

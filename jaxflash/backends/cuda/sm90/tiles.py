@@ -7,7 +7,7 @@ from jaxflash.backends.cuda.passes import Sizes, ceil_div, round_up
 from jaxflash.spec import Operands, Spec, Wanted
 
 _SHARED_BYTES = 227 * 1024
-_CONTROL_BYTES = 1024  # barriers and work descriptions
+_CONTROL_BYTES = 1024 + 384  # the alignment of absent tiles; barriers and work descriptions
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,6 @@ class QueryTiles:
     keys: int
     query_stages: int = 2
     key_stages: int = 4  # at most: see `fit`
-    rows_in_registers: bool = False
     take_turns: bool = True  # forward only
     writes_stats: bool = False  # dQ only
     producer_registers: int = 40
@@ -52,6 +51,7 @@ class Traits(NamedTuple):
     value_size: int
     packed_heads: int
     window: int | None  # the keys that one query can see, if few
+    short: bool  # whether a query sees so few keys that starting and finishing it matter
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
     light: bool  # whether the options leave the registers to the products
@@ -72,8 +72,9 @@ class Traits(NamedTuple):
         )
         heavy = (bias, operands.mask, operands.alibi_slopes, operands.scale, operands.dropout_seeds, spec.softcap)
         packed = 1 if stages_bias else _packed_heads(sizes.group, window is not None)
+        short = sizes.keys <= _SHORT_KEYS or spec.left is not None or operands.query_segments is not None
         light = all(option is None for option in heavy)
-        return cls(sizes.head_size, sizes.value_size, packed, window, bias is not None, stages_bias, light)
+        return cls(sizes.head_size, sizes.value_size, packed, window, short, bias is not None, stages_bias, light)
 
     @property
     def size(self) -> int:
@@ -81,6 +82,7 @@ class Traits(NamedTuple):
 
 
 _NARROW_WINDOW = 512
+_SHORT_KEYS = 2048
 
 
 def _packed_heads(group: int, narrow: bool) -> int:
@@ -103,11 +105,11 @@ def forward(traits: Traits) -> QueryTiles:
             return QueryTiles(2, 128)
         return QueryTiles(2, 64, query_stages=2 if size <= 128 else 1)
     if traits.window is not None and size <= 128:
-        consumers, widest = (3, 160) if size == 64 else (2, 176)
+        consumers, widest = (2, 176)
         return QueryTiles(consumers, _band_tile(traits, consumers, widest), take_turns=False)
     return {
-        64: QueryTiles(3, 128),
-        128: QueryTiles(2, 128, rows_in_registers=True),
+        64: QueryTiles(4, 64, take_turns=False) if traits.short else QueryTiles(3, 128, take_turns=False),
+        128: QueryTiles(3, 64),
         192: QueryTiles(2, 96, query_stages=1),
         256: QueryTiles(2, 80, query_stages=1),
     }[size]
@@ -132,7 +134,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
             QueryTiles(2, keys, writes_stats=True), KeyTiles(2, 64, 2, rows_in_registers=2, sums_queries=fused)
         )
     keys = _band_tile(traits, 2, 80) if traits.window is not None else 96
-    return BackwardTiles(QueryTiles(2, keys, query_stages=1), KeyTiles(2, 64, sums_queries=fused))
+    return BackwardTiles(QueryTiles(2, keys, query_stages=1), KeyTiles(2, 64, sums_queries=fused, producer_registers=24))
 
 
 def _tile_bytes(rows: int, columns: int) -> int:
@@ -148,7 +150,7 @@ def fit_query_tiles(tiles: QueryTiles, traits: Traits, backward: bool) -> QueryT
     query, out = _tile_bytes(64, traits.head_size), _tile_bytes(64, traits.value_size)
     rows = query + out * (1 + tiles.writes_stats) if backward else max(query, out)
     fixed = tiles.query_stages * tiles.consumers * rows + _CONTROL_BYTES
-    fixed += bias_stages(traits) * _tile_bytes(64 * tiles.consumers, tiles.keys) or 1024
+    fixed += bias_stages(traits) * _tile_bytes(64 * tiles.consumers, tiles.keys)
     stage = _tile_bytes(tiles.keys, traits.head_size) + _tile_bytes(tiles.keys, traits.value_size)
     return replace(tiles, key_stages=min(tiles.key_stages, (_SHARED_BYTES - fixed) // stage))
 
@@ -157,7 +159,7 @@ def fit_key_tiles(tiles: KeyTiles, traits: Traits, wants_key: bool) -> KeyTiles:
     keys = 64 * tiles.consumers
     fixed = tiles.key_stages * (_tile_bytes(keys, traits.head_size) + wants_key * _tile_bytes(keys, traits.value_size))
     if tiles.sums_queries:
-        fixed += tiles.score_stages * _tile_bytes(keys, tiles.queries) + tiles.stages_sums * 2 * 64 * 64 * 4
+        fixed += tiles.score_stages * _tile_bytes(keys, tiles.queries) + (2 * 64 * 64 * 4 if tiles.stages_sums else 1024)
     stage = _tile_bytes(tiles.queries, traits.head_size) + _tile_bytes(tiles.queries, traits.value_size)
     stage += traits.stages_bias * _tile_bytes(tiles.queries, keys) + (2 + traits.has_bias) * 4 * tiles.queries + 32
     return replace(tiles, query_stages=min(tiles.query_stages, (_SHARED_BYTES - _CONTROL_BYTES - fixed) // stage))

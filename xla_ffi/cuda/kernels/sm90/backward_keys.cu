@@ -7,7 +7,7 @@ namespace jaxflash::cuda {
 
 struct Shared {
   KeyMajorBuffers buffers;
-  [[no_unique_address]] QuerySumBuffers sum_buffers;
+  QuerySumBuffers sum_buffers;
   KeyMajorControl control;
   ScoreRing score_ring;
 };
@@ -111,8 +111,9 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       own = {uniform(own.begin), uniform(own.end)};
     }
     const KeyTile& key_tile = buffers.keys[key_stage];
-    const Stationary<KeyTile, (kRowsInRegisters > 0)> keys(key_tile, 64 * consumer);
-    const Stationary<ValueTile, (kRowsInRegisters > 1 && kWantKey)> values(buffers.values[key_stage], 64 * consumer);
+    Stationary<KeyTile, (kRowsInRegisters > 0)> keys(key_tile, 64 * consumer);
+    Stationary<ValueTile, (kRowsInRegisters > 1 && kWantKey)> values(buffers.values[key_stage], 64 * consumer);
+    const auto keep_alive = [&] { keys.keep_alive(plan.zero), values.keep_alive(plan.zero); };
     float d_key[kHeadWidth / 2] = {}, d_value[kValueWidth / 2] = {};
     float* previous_sums = nullptr;
 
@@ -162,11 +163,13 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       if (kWantQuery && use != first_use && query_sums.has_piece(use - 1)) {
         float piece[32];
         query_sums.multiply(use - 1, key_tile, piece);
+        keep_alive();
         await_products<1>();
         control.query_ring.release(use);
         await_products<0>(piece);
         query_sums.add(use - 1, previous_sums, piece);
       } else {
+        keep_alive();
         await_products<0>();
         control.query_ring.release(use);
       }

@@ -17,9 +17,8 @@ struct Rows {
   OutTile outs[kOutTiles];  // dO, then O
 
   DEVICE static void prefetch(const Params& p, int batch, int head, int token, int tokens) {
-    if constexpr (!kWritesStats) return;
 #pragma unroll 1
-    for (int query = token + lane_index(); query < min(token + tokens, p.queries); query += 32)
+    for (int query = token + lane_index(); kWritesStats && query < min(token + tokens, p.queries); query += 32)
       prefetch_to_l2(p.lse + row_index(p, batch, query, head));
   }
 
@@ -125,8 +124,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     RowStats stats[2];
     find_stats(walk, stats);
     walk.release_previous_rows();
-    const Stationary<QueryTile, kRowsInRegisters> query(walk.rows().query, 0);
-    const Stationary<OutTile, kRowsInRegisters> d_out(walk.rows().outs[0], 0);
     float d_query[kHeadWidth / 2] = {}, d_scale[2] = {};
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
@@ -140,9 +137,9 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       shared.value_ring.await_full(walk.use);
       const KeyStep step = walk.step(tile);
       begin_products();
-      query.times_transpose(dots, walk.keys(walk.use));
+      multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
       commit_products();
-      d_out.times_transpose(d_weights, walk.values(walk.use));
+      multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
       commit_products();
       differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale);
       if constexpr (kWantQuery) {

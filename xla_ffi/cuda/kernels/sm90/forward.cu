@@ -69,7 +69,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     for (int tile = 0; tile < walk.begin; ++tile) turns.pass(tile), walk.skip();
 
     if (walk.begin < walk.end) {
-      const Stationary<QueryTile, kRowsInRegisters> query(walk.rows().query, 0);
+      const QueryTile& query = walk.rows().query;
       u32 weights[kKeyTile / 4];
       {
         float scores[kKeyTile / 2];
@@ -77,7 +77,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         shared.key_ring.await_full(walk.use);
         const KeyStep step = walk.step(walk.begin);
         begin_products();
-        query.times_transpose(scores, walk.keys(walk.use));
+        multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
         commit_products();
         await_products<0>(scores);
         shared.key_ring.release(walk.use);
@@ -94,11 +94,13 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         turns.take();
         begin_products(weights, out);
         multiply_add(out, weights, walk.values(previous));
-        query.times_transpose(scores, walk.keys(walk.use));
+        commit_products();
+        multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
         commit_products();
         turns.hand_on();
-        await_products<0>(scores, out);
+        await_products<1>();
         shared.value_ring.release(previous);
+        await_products<0>(scores, out);
         shared.key_ring.release(walk.use);
         weigh<false>(walk, step, scores, softmax, weights, out);
       }

@@ -32,8 +32,8 @@ struct KeyMajorBuffers {
   QueryTile queries[kQueryStages];
   OutTile d_outs[kQueryStages];
   // dV alone needs no values.
-  [[no_unique_address]] Tiles<ValueTile, kWantKey ? kKeyStages : 0> values;
-  [[no_unique_address]] Tiles<BiasTile, kStagesBias ? kQueryStages : 0> bias;
+  Tiles<ValueTile, kWantKey ? kKeyStages : 0> values;
+  Tiles<BiasTile, kStagesBias ? kQueryStages : 0> bias;
 };
 
 struct KeyMajorControl {

@@ -18,6 +18,8 @@ struct Schedule {
   int batch_inner;
 };
 
+inline constexpr int kCutAxis = 1 << 30;  // the size of the token axis in a map that is cut off at a length
+
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
@@ -36,6 +38,7 @@ struct KeyMajor {
   TensorMap query, key, value, bias, d_out;
   Schedule schedule;
   Divisor splits;  // how many blocks share one key tile's steps
+  unsigned zero;   // see Stationary::keep_alive
   int heads_inner;  // whether the walk visits all heads of a group before the next query tile
   float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
   float *d_key_sums, *d_value_sums;  // with splits: [slots, batch, keys, kv_heads, size]

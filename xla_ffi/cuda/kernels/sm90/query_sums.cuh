@@ -18,8 +18,8 @@ struct alignas(1024) PieceStaging {
 };
 
 struct QuerySumBuffers {
-  [[no_unique_address]] Tiles<ScoreTile, kWantQuery ? kScoreStages : 0> d_dots;
-  [[no_unique_address]] Tiles<PieceStaging, kWantQuery && kStagesSums> staging;
+  Tiles<ScoreTile, kWantQuery ? kScoreStages : 0> d_dots;
+  Tiles<PieceStaging, kWantQuery && kStagesSums> staging;
 };
 
 using ScoreRing = Ring<kScoreStages>;

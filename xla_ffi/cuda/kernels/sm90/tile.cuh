@@ -12,12 +12,12 @@ namespace jaxflash::cuda {
 inline constexpr int kHeadWidth = round_up(kHeadSize, 16), kValueWidth = round_up(kValueSize, 16);
 
 // Where the tokens from `token` of one head are in a tensor map that cuts its array off at a length.
-// sm90_maps.cc explains the shift.
+// sm90_maps.cc explains the axes.
 template <Side kSide>
 DEVICE Coordinates token_box(const Params& p, int batch, int head, int token) {
-  const bool cut = kSide == Side::kQuery ? p.query_lengths : p.key_lengths;
+  if (!(kSide == Side::kQuery ? p.query_lengths : p.key_lengths)) return {0, head, token, 0, batch};
   const int tokens = length<kSide>(p, batch);
-  return {0, head, token + capacity<kSide>(p) - tokens, cut ? tokens : 0, batch};
+  return {0, head, kCutAxis - tokens + token, batch * capacity<kSide>(p) + tokens, kCutAxis};
 }
 
 // Slabs of 64 columns under the 128-byte swizzle: 16-byte chunk c of row r lies at position c ^ r % 8.
@@ -124,6 +124,16 @@ struct Stationary {
     }
   }
 
+  // Call this in each round of a loop, once its product is done. ptxas 13.0 may take a product's loop-invariant
+  // register operand for dead and overwrite it; one that seems to change is safe. `zero` is known only at run time.
+  DEVICE void keep_alive(u32 zero) {
+    if constexpr (kInRegisters) {
+      pin(pairs);
+#pragma unroll
+      for (u32& pair : pairs) asm volatile("add.u32 %0, %0, %1;" : "+r"(pair) : "r"(zero));
+    }
+  }
+
   template <typename B>
   DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
     if constexpr (kInRegisters) {
@@ -134,7 +144,7 @@ struct Stationary {
   }
 };
 
-// An array of tiles that takes no room when the configuration has no use for it. Such tiles are never touched.
+// An array of tiles that may be empty, and is then never touched. NVRTC 13.0 gets [[no_unique_address]] wrong here.
 template <typename T, int kCount>
 struct Tiles {
   T tiles[kCount];
