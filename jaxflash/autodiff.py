@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxflash import meshes, primitives, reference
+from jaxflash import meshes, primitives
 from jaxflash.passes import Pass
 from jaxflash.spec import Cotangents, Operands, Outputs, Spec, Wanted
 
@@ -25,8 +25,7 @@ def attend(spec: Spec, operands: Operands) -> Result:
     # Outside the custom rule, so that autodiff sums the gradients of what the devices of a `shard_map` share.
     operands = meshes.vary_alike(operands)
     if spec.implementation == "reference":
-        results = Pass(spec).result_types(jax.tree.map(jax.typeof, operands))
-        return _result(spec, meshes.automatic(functools.partial(reference.forward, spec), results)(operands))
+        return _result(spec, Pass(spec).run_reference(operands))
     return _attend(spec, operands)
 
 

@@ -53,7 +53,7 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
             f"implementation={name!r} cannot serve this call: it runs on the platform {' or '.join(platforms)}, "
             f"but the call is being compiled for {spec.platform}"
         )
-    if any(0 in array.shape for array in jax.tree.leaves(operands)):
+    if is_empty(operands):
         return Choice("reference", reference, "an array is empty, so there is nothing for a kernel to do")
 
     served = _load(name, spec, operands, wanted)
@@ -63,6 +63,10 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
     if spec.implementation:
         raise ValueError(f"implementation={name!r} cannot serve this call: {served}")
     return Choice("reference", reference, f"the {name} backend cannot serve this call: {served}", True)
+
+
+def is_empty(operands: Operands) -> bool:
+    return any(0 in array.shape for array in jax.tree.leaves(operands))
 
 
 def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> Backend | str:

@@ -10,7 +10,7 @@ from jaxflash.backends import ffi
 from jaxflash.spec import Operands, Spec
 
 # The custom calls that do not go through `backends.ffi`.
-_OTHER_TARGETS = ("__gpu$xla.gpu.triton", "jaxflash_ascend_operator")
+_OTHER_TARGETS = ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi", "jaxflash_ascend_operator")
 
 
 def load_kernels() -> None:

@@ -26,15 +26,17 @@ from jaxflash.sharding.plan import Plan
 
 def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any, platform: str | None = None) -> Any:
     types = tree.unflatten(context.avals_in)
-    mesh = meshes.mesh_of(types)
-    # Binding the call again, on one device's pieces, comes back here with the mesh axes manual.
-    if mesh.explicit_axes:
-        return _emit(context, values, tree, _on_explicit_axes(call.bind, mesh, types, call.result_types(types[0])))
-
     arguments, results = _shapes(types), _shapes(call.result_types(types[0]))
     platform = platform or " and ".join(context.platforms or context.module_context.platforms)
     spec = dataclasses.replace(call.spec, platform=platform)
     choice = dispatch.choose(spec, arguments[0], call.wanted)
+    if dispatch.is_empty(arguments[0]):
+        # Nothing is left to split, and XLA can crash on a shard_map of empty arrays.
+        return _emit(context, values, tree, call.run_reference)
+    mesh = meshes.mesh_of(types)
+    if mesh.explicit_axes:
+        # Binding the call again, on one device's pieces, comes back here with the mesh axes manual.
+        return _emit(context, values, tree, _on_explicit_axes(call.bind, mesh, types, call.result_types(types[0])))
     if choice.is_fallback:
         message = f"jaxflash falls back to the reference, which takes quadratic memory, because {choice.reason}"
         warnings.warn(message, dispatch.FallbackWarning, stacklevel=1)

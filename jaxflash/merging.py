@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxflash import arguments, checks
 from jaxflash.options import describe
+from jaxflash.spec import wide_dtype
 
 
 def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
@@ -37,7 +38,7 @@ def _merge(parts: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Arr
         checks.shape(f"out of part {index}", out, shape, "that of part 0")
         checks.shape(f"L of part {index}", lse, shape[:-1], "that of out, without the head size")
     dtype = jnp.result_type(*(out for out, _ in parts))
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = wide_dtype(dtype)
     outs, lses = ([array.astype(wide) for array in arrays] for arrays in zip(*parts, strict=True))
 
     largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, lses))

@@ -1,6 +1,5 @@
 """What JAX's types say about meshes: varying manual axes, and explicit shardings."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -24,12 +23,3 @@ def mesh_of(types: Any) -> jax.sharding.AbstractMesh:
     """The mesh that these abstract values lie on, which may be empty."""
     meshes = (aval.sharding.mesh for aval in jax.tree.leaves(types))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
-
-
-def automatic(function: Callable[..., Any], results: Any) -> Callable[..., Any]:
-    """Lets XLA shard a plain jnp function on an explicit mesh, giving results of the types in `results`."""
-    mesh = mesh_of(results)
-    if not mesh.explicit_axes:
-        return function
-    shardings = jax.tree.map(lambda aval: jax.NamedSharding(mesh, aval.sharding.spec), results)
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)

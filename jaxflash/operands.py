@@ -14,7 +14,7 @@ from jaxflash import checks
 from jaxflash.arguments import Arrays
 from jaxflash.checks import Shape
 from jaxflash.options import Options, clamp_offset, describe
-from jaxflash.spec import MAX_OFFSET, MAX_TOKENS, Operands, Spec
+from jaxflash.spec import MAX_OFFSET, MAX_TOKENS, Operands, Spec, wide_dtype
 
 _INT32 = np.iinfo(np.int32)
 
@@ -85,7 +85,7 @@ def constant(tree: Any, message: str) -> Any:
 def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None = None) -> tuple[Spec, Operands]:
     query = arrays.query
     batch, (queries, heads, head_size) = query.shape[:-3], query.shape[-3:]
-    wide = jnp.promote_types(query.dtype, jnp.float32)
+    wide = wide_dtype(query.dtype)
 
     def optional(name: str, convert: Callable[..., Any], *sizes: Any) -> Any:
         array = getattr(arrays, name)

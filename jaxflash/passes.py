@@ -1,14 +1,15 @@
 """One description for the forward and the backward pass, so that each transformation is written once."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxflash import meshes
+from jaxflash.backends import reference
 from jaxflash.backends.protocol import Backend
-from jaxflash.spec import Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.spec import Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
 
 # Each takes the leaves of `(operands,)` or `(operands, outputs, cotangents)`, with that tree and a `Pass` as
 # parameters, and returns the leaves of its `Outputs` or `Gradients`. `jaxflash.primitives` gives them their rules.
@@ -39,14 +40,26 @@ class Pass(NamedTuple):
 
     def run(self, backend: Backend, operands: Operands, *saved: Any) -> Any:
         """Its `Outputs`, or from `saved` outputs and cotangents its `Gradients`, with no more than was asked for."""
-        if not self.is_backward:
-            outputs = backend.forward(self.spec, operands)
-            return outputs if self.spec.residuals else Outputs(outputs.out)
-        assert self.wanted is not None
-        gradients = backend.backward(self.spec, operands, saved[0], saved[1], self.wanted)
+        # Backends are written for JAX's default rules, however strict the caller's program is with its own code.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            if not self.is_backward:
+                outputs = backend.forward(self.spec, operands)
+                return outputs if self.spec.residuals else Outputs(outputs.out)
+            assert self.wanted is not None
+            gradients = backend.backward(self.spec, operands, saved[0], saved[1], self.wanted)
         return Gradients(
             *(gradient if wanted else None for gradient, wanted in zip(gradients, self.wanted, strict=True))
         )
+
+    def run_reference(self, *arguments: Any) -> Any:
+        """Like `run`, in plain jnp that JAX can differentiate, and that XLA shards even on an explicit mesh."""
+        run = functools.partial(self.run, reference)
+        types = self.result_types(jax.tree.map(jax.typeof, arguments[0]))
+        mesh = meshes.mesh_of(jax.tree.map(jax.typeof, arguments))
+        if not mesh.explicit_axes:
+            return run(*arguments)
+        shardings = jax.tree.map(lambda aval: jax.NamedSharding(mesh, aval.sharding.spec), types)
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(*arguments)
 
     def result_types(self, operands: Operands) -> Any:
         """The abstract values of its results, given those of the operands."""
@@ -59,5 +72,5 @@ class Pass(NamedTuple):
         out = query.update(shape=(*query.shape[:-1], operands.value.shape[-1]), weak_type=False, sharding=sharding)
         if not self.spec.residuals:
             return Outputs(out)
-        rows = out.update(shape=out.shape[:-1], dtype=jnp.promote_types(out.dtype, jnp.float32), sharding=sharding)
+        rows = out.update(shape=out.shape[:-1], dtype=wide_dtype(out.dtype), sharding=sharding)
         return Outputs(out, rows, None if operands.bias is None else rows)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxflash import checks, dispatch, jax_internals, lowering, meshes
-from jaxflash.backends import reference
+from jaxflash import checks, dispatch, jax_internals, lowering
 from jaxflash.passes import Pass, backward_p, forward_p
 from jaxflash.spec import MAX_TOKENS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
@@ -94,12 +93,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: A
     """Only second derivatives get here. They take the reference's tangents, in quadratic memory."""
     results = call.primitive.bind(*primals, call=call, tree=tree)
     moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    types = call.result_types(tree.unflatten(map(jax.typeof, primals))[0])
 
     def run(*moved: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, moved, strict=True))
         arguments = tree.unflatten(replaced.get(index, primal) for index, primal in enumerate(primals))
-        return jax.tree.leaves(meshes.automatic(functools.partial(call.run, reference), types)(*arguments))
+        return jax.tree.leaves(call.run_reference(*arguments))
 
     return results, jax.jvp(run, [primals[index] for index in moving], [tangents[index] for index in moving])[1]
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash import dropout
-from jaxflash.spec import MAX_OFFSET, Operands, Outputs, Spec
+from jaxflash.spec import MAX_OFFSET, Operands, Outputs, Spec, wide_dtype
 
 _einsum = partial(jnp.einsum, precision="highest")
 
@@ -33,7 +33,7 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 
 def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The scores `[*B, N, T, S]` (-inf where hidden), the values `[*B, S, N, Dv]` and the sinks `[*B, N, 1]`."""
-    dtype = jnp.promote_types(operands.query.dtype, jnp.float32)
+    dtype = wide_dtype(operands.query.dtype)
     query = operands.query.astype(dtype)
     key, value = (_per_query_head(spec, operands, array) for array in (operands.key, operands.value))
     distance, visible = geometry(spec, operands, key.shape[-3])
@@ -103,5 +103,5 @@ def _per_query_head(spec: Spec, operands: Operands, array: jax.Array) -> jax.Arr
         pages = array.reshape(array.shape[-3] // spec.page_size, spec.page_size, *array.shape[-2:])
         array = jnp.take(pages, operands.page_table, axis=0, mode="clip")
         array = array.reshape(*batch, entries * spec.page_size, *array.shape[-2:])
-    dtype = jnp.promote_types(array.dtype, jnp.float32)  # so that a group's gradients are summed in it
+    dtype = wide_dtype(array.dtype)  # so that a group's gradients are summed in it
     return jnp.repeat(array.astype(dtype), operands.query.shape[-2] // array.shape[-2], axis=-2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 # Together these keep `position + window` inside an int32.
 MAX_TOKENS = 2**28
@@ -110,6 +111,11 @@ HEAD_AXES = {
     **dict.fromkeys(("query", "key", "value", "out", "dropout_seeds"), -2),
     **dict.fromkeys(("bias", "mask"), -3),
 }
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which sums of this one are kept."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def map_fields(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

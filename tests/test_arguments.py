@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from every_option import assert_close, make
+from every_option import assert_close, attend, make
 
 import jaxflash
 from jaxflash import arguments, operands
@@ -269,3 +269,12 @@ def test_many_packed_sequences_get_the_same_ids_as_few():
 def test_old_and_new_keys_give_the_same_dropout():
     old, new = (attention(**ARRAYS, dropout_rate=0.5, dropout_rng=f(1)) for f in (jax.random.PRNGKey, jax.random.key))
     np.testing.assert_array_equal(old, new)
+
+
+@pytest.mark.parametrize("name", [None, "reference"])
+def test_strict_promotion_rules(name):
+    arrays = make(only=("bias", "sinks", "scale", "dropout_rng", "query_offset"))
+    arrays.update({argument: arrays[argument].astype(jnp.bfloat16) for argument in (*ARRAYS, "sinks")})
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = jax.jit(lambda arrays: jaxflash.merge(attend(arrays, name), attend(arrays, name))).lower(arrays)
+    assert [result.dtype for result in results.out_info] == [jnp.bfloat16, jnp.float32]

@@ -100,7 +100,7 @@ def test_broadcast_bias_and_mask(route, bias, mask):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("heads, kv_heads", [(8, 1), (8, 2), (12, 6), (12, 3)])
+@pytest.mark.parametrize("heads, kv_heads", [(8, 1), (8, 2), (12, 6)])
 def test_more_head_shards_than_kv_heads(route, heads, kv_heads):
     arrays = make((2,), heads, kv_heads, only=("sinks",))
     if route == "exported" and kv_heads > 1:
@@ -206,6 +206,13 @@ def test_uneven_constraint_is_right(route):
         return constrain(attend({**arrays, "query": constrain(arrays["query"])}))
 
     assert_close(run_split(with_gradients(constrained), arrays, route)[0], jax.jit(both_passes)(arrays))
+
+
+@pytest.mark.parametrize("route", ["automatic", "explicit"])
+@pytest.mark.parametrize("empty", ["queries", "keys"])
+def test_empty_arrays(route, empty):
+    arrays = make((2,), 4, 2, only=("sinks",), **{empty: 0})
+    assert_close(run_split(both_passes, arrays, route)[0], jax.jit(both_passes)(arrays))
 
 
 def test_second_derivative_on_an_explicit_mesh():

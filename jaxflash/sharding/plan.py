@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.spec import HEAD_AXES, Gradients, map_fields
+from jaxflash.spec import HEAD_AXES, Gradients, map_fields, wide_dtype
 
 Axes = tuple[Any, ...]  # names of mesh axes, major first
 
@@ -80,7 +80,7 @@ class Plan(NamedTuple):
         devices = _size(self.mesh, sharers)
         common = math.gcd(size, devices)
         count = size // common
-        return (jax.lax.axis_index(sharers) * count + jnp.arange(count)) // (devices // common)
+        return (jax.lax.axis_index(sharers) * count + jnp.arange(count, dtype=jnp.int32)) // (devices // common)
 
     def _select(self, name: str, piece: jax.Array, whole: Any) -> jax.Array:
         for axis, size, sharers in self._shared(name, whole.shape, self._spec(name, whole.shape)):
@@ -92,7 +92,7 @@ class Plan(NamedTuple):
         shared = self._shared(name, whole.shape, spec)
         if not shared:
             return result.astype(whole.dtype)
-        result = result.astype(jnp.promote_types(result.dtype, jnp.float32))
+        result = result.astype(wide_dtype(result.dtype))
         for axis, size, sharers in shared:
             if size > 1:
                 result = _place(result, self._entries(size, sharers), axis, size, size % _size(self.mesh, sharers) == 0)
@@ -104,7 +104,7 @@ def _place(array: jax.Array, entries: jax.Array, axis: int, size: int, is_slice:
     if is_slice:
         zeros = jnp.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
         return jax.lax.dynamic_update_slice_in_dim(zeros, array, entries[0], axis)
-    belongs = (entries[:, None] == jnp.arange(size)).reshape(-1, size, *(1,) * (array.ndim - axis - 1))
+    belongs = jax.nn.one_hot(entries, size, dtype=bool).reshape(*(1,) * axis, -1, size, *(1,) * (array.ndim - axis - 1))
     return jnp.where(belongs, jnp.expand_dims(array, axis + 1), 0).sum(axis)
 
 
