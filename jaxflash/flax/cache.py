@@ -42,6 +42,9 @@ class Cache(NamedTuple):
 
 def _write(slots: jax.Array, tokens: jax.Array, index: jax.Array) -> jax.Array:
     if index.ndim:
+        sharding = jax.typeof(slots).sharding
+        if sharding.mesh.explicit_axes:  # vmap needs the indices split like the batch
+            index = jax.reshard(index, sharding.update(spec=jax.P(*sharding.spec[: index.ndim])))
         return jax.vmap(_write)(slots, tokens, index)
     return jax.lax.dynamic_update_slice_in_dim(slots, tokens.astype(slots.dtype), index, axis=slots.ndim - 3)
 

@@ -12,7 +12,7 @@ from jaxflash import arguments, checks, meshes, operands
 from jaxflash.arguments import Arrays
 from jaxflash.options import Options, describe
 from jaxflash.ring import passes
-from jaxflash.ring.schedule import Ring
+from jaxflash.ring.schedule import Ring, ring_size
 from jaxflash.spec import MAX_TOKENS
 
 _CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
@@ -35,7 +35,7 @@ def ring_attention(
         query: this device's shard, `[..., T, N, D]`.
         key: `[..., S, K, D]`.
         value: `[..., S, K, Dv]`.
-        axis_name: the mesh axis, or a tuple of axes, that the tokens are split over.
+        axis_name: the mesh axis, or a tuple of axes in the mesh's order, that the tokens are split over.
         layout: "contiguous", or "zigzag" for tokens that went through `to_zigzag`, which balances causal work.
         **options: those of `attention` but `bias`, `mask`, `align` and `query_offset`. Positions and lengths count
             in the whole sequence, and `segment_ids` are split like the tokens. The rest are the same on all devices
@@ -49,12 +49,7 @@ def ring_attention(
             raise TypeError(f"ring_attention does not take {name}")
     if not isinstance(layout, str) or layout not in _CHUNKS_PER_DEVICE:
         raise ValueError(f"layout must be 'contiguous' or 'zigzag', but got {describe(layout)}")
-    try:
-        jax.lax.axis_size(axis_name)
-    except (NameError, TypeError) as error:
-        raise ValueError(
-            f"axis_name must name an axis of an enclosing shard_map or pmap, but got {describe(axis_name)}"
-        ) from error
+    ring_size(axis_name)  # before jit hashes the name
     return _ring_attention(*arguments.parse(query, key, value, **options), axis_name, _CHUNKS_PER_DEVICE[layout])
 
 
@@ -65,7 +60,7 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
         if np.issubdtype(ids.dtype, np.integer) and not np.can_cast(ids.dtype, np.int32):
             raise TypeError(f"segment_ids must fit int32 in ring_attention, but got {describe(ids)}")
     spec, call = operands.dense(options, arrays)
-    devices = jax.lax.axis_size(axis_name)
+    devices = ring_size(axis_name)
     queries, keys = call.query.shape[-3], call.key.shape[-3]
     for name, tokens in (("query", queries), ("key", keys)):
         checks.at_most(name, devices * tokens, MAX_TOKENS, "tokens in the whole ring")

@@ -44,9 +44,9 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
         return primitives.forward(dataclasses.replace(spec, residuals=True), call)
 
     def nothing(call: Operands) -> Outputs:
-        rows = call.query.shape[:-1]
-        out = jnp.zeros_like(call.query, shape=(*rows, call.value.shape[-1]))
-        return Outputs(out, jnp.full_like(out, -jnp.inf, _wide(out), shape=rows))
+        rows = jnp.zeros_like(call.query[..., 0])  # made from the query, to be sharded like it
+        out = jnp.broadcast_to(rows[..., None], (*rows.shape, call.value.shape[-1]))
+        return Outputs(out, jnp.full_like(rows, -jnp.inf, _wide(rows)))
 
     def visit(totals: list[Any], keys: list[_Keys], hop: Index, hops: range) -> list[Any]:
         totals = list(totals)

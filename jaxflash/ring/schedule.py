@@ -8,9 +8,27 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxflash.options import describe
+
 Index = Any  # an int, a NumPy array of all the cases, or the traced value on one device
 Tree = TypeVar("Tree")
 State = TypeVar("State")
+
+
+def ring_size(axis_name: Hashable) -> int:
+    """How many devices lie along this axis or tuple of axes. Raises if they cannot form a ring."""
+    try:
+        devices = jax.lax.axis_size(axis_name)
+    except (NameError, TypeError) as error:
+        raise ValueError(
+            f"axis_name must name an axis of an enclosing shard_map or pmap, but got {describe(axis_name)}"
+        ) from error
+    if isinstance(axis_name, tuple):
+        # `ppermute` numbers devices in the mesh's order, and `axis_index` in the tuple's.
+        in_mesh_order = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in axis_name)
+        if in_mesh_order != axis_name:
+            raise ValueError(f"axis_name must list mesh axes in the mesh's order, {in_mesh_order}, but got {axis_name}")
+    return devices
 
 
 class Pair(NamedTuple):
@@ -60,6 +78,8 @@ class Ring:
 
     def sweeps(self) -> list[range]:
         """The hops to make: the fewest, one way round the ring and then the other, that reach every visible key."""
+        if self.query_chunk_size == 0 or self.key_chunk_size == 0:
+            return []
         needed = [
             hop
             for hop in range(1, self.devices)

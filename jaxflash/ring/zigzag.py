@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflash.ring.schedule import ring_size
+
 
 def to_zigzag(
     x: jax.Array, devices: int | None = None, *, axis_name: Hashable | None = None, axis: int = 1
@@ -53,7 +55,7 @@ def _checked(x: jax.Array, devices: int | None, axis_name: Hashable | None, axis
     chunks = 2 * (devices or 1)
     if x.shape[axis] % chunks:
         raise ValueError(f"the zigzag layout needs a multiple of {chunks} tokens on axis {axis}, got shape {x.shape}")
-    return x, devices or jax.lax.axis_size(axis_name)
+    return x, devices or ring_size(axis_name)
 
 
 def _chunk_order(devices: int) -> np.ndarray:

@@ -208,6 +208,27 @@ def test_a_full_cache_gives_nan_under_jit_and_raises_outside_it(framework):
         layer.decode(parameters, cache | {"cache_index": jnp.int32(3)}, X[:, :1])
 
 
+@pytest.mark.parametrize("index", [np.int32(3), np.int32([3, 5])], ids=["one index", "one for each sequence"])
+def test_a_decode_step_copies_no_cache(index):
+    layer = Nnx(**GPT_OSS, qkv_features=256)
+    cache = jax.eval_shape(lambda: layer.cache(2**16)) | {"cache_index": index}
+    step = jax.jit(layer.decode, donate_argnums=1).lower(layer.parameters(), cache, X[:, :1]).compile()
+    assert step.memory_analysis().temp_size_in_bytes < cache["cached_key"].size
+
+
+def test_ragged_decoding_on_an_explicit_mesh():
+    layer = Linen(is_causal=True)
+
+    def run(parameters, x):
+        cache = layer.make(decode=True).init(jax.random.key(0), x)["cache"]
+        _, cache = layer.decode(parameters, cache, x[:, :4], query_seq_lengths=np.int32([3, 3]))
+        return layer.decode(parameters, cache, x[:, 3:4])[0], layer.apply(parameters, x)[:, 3:4]
+
+    parameters = layer.parameters()
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])):
+        assert_close(*jax.jit(run)(parameters, jax.device_put(X, jax.P("batch"))))
+
+
 def test_the_cache_and_the_output_take_the_modules_dtype(framework):
     layer = framework(dtype=jnp.bfloat16, use_sinks=True)
     out, cache = jax.eval_shape(lambda p: layer.decode(p, layer.cache(4), X[:, :1]), layer.parameters())

@@ -54,9 +54,8 @@ def test_every_option_at_once_with_nan_in_the_padding(layout):
         (8, "contiguous", 32, 32, {"local_window_size": (6, 2)}),
         (4, "zigzag", 40, 16, {"local_window_size": (2, 3), "return_residual": True}),
         (1, "zigzag", 6, 6, {"is_causal": True}),
-        (2, "contiguous", 4, 0, {"is_causal": True}),
     ],
-    ids=["unmasked", "two-sided window", "rows that see nothing", "one device", "no keys"],
+    ids=["unmasked", "two-sided window", "rows that see nothing", "one device"],
 )
 def test_shapes_and_windows(devices, layout, queries, keys, options):
     arrays = random_arrays(queries, keys)
@@ -92,6 +91,23 @@ def test_batch_and_heads_split_beside_the_ring_on_an_explicit_mesh():
     assert_close(with_gradients(attend)(split), with_gradients(unsplit(**options))(arrays))
 
 
+def test_a_ring_over_two_axes_beside_an_explicit_one():
+    mesh = jax.make_mesh((2, 2, 2), ("batch", "host", "chip"), devices=jax.devices("cpu"))
+    query = random_arrays(8, 8)["query"]
+
+    def attend(x, axes):
+        ring = functools.partial(jaxflash.ring_attention, axis_name=axes, is_causal=True)
+        spec = jax.P(None, axes)
+        return jax.shard_map(ring, in_specs=spec, out_specs=spec, axis_names=set(axes))(x, x, x)
+
+    with jax.set_mesh(mesh):
+        attend = jax.jit(attend, static_argnums=1)
+        out = attend(jax.device_put(query, jax.P("batch", ("host", "chip"))), ("host", "chip"))
+        with pytest.raises(ValueError, match="in the mesh's order"):
+            attend(jax.device_put(query, jax.P("batch", ("chip", "host"))), ("chip", "host"))
+    assert_close(out, jaxflash.attention(query, query, query, is_causal=True, implementation="reference"))
+
+
 def test_pmap_of_vmap_of_an_unbatched_call():
     arrays = random_arrays(8, 8)
     inputs = [arrays[name] for name in ("query", "key", "value")]
@@ -99,6 +115,14 @@ def test_pmap_of_vmap_of_an_unbatched_call():
     mapped = jax.pmap(attend, "ring", in_axes=1, out_axes=1, devices=jax.devices("cpu")[:2])
     out = mapped(*(x.reshape(2, 2, 4, *x.shape[2:]) for x in inputs))
     assert_close(np.reshape(out, (2, 8, 4, 5)), jaxflash.attention(*inputs, is_causal=True, implementation="reference"))
+
+
+def test_no_keys_give_zeros_and_the_sinks():
+    # Under vmap, because JAX 0.11.2 crashes on shard_map with empty arrays, whatever the function.
+    query, key, value, sinks = random_arrays(4, 0).values()
+    attend = functools.partial(jaxflash.ring_attention, axis_name="ring", sinks=sinks, return_residual=True)
+    out, lse = jax.vmap(attend, axis_name="ring")(query, key, value)
+    assert_close((out, lse), (np.zeros((2, 4, 4, 5)), np.broadcast_to(sinks, (2, 4, 4))))
 
 
 def equations(jaxpr):
