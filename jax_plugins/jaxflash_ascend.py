@@ -6,7 +6,7 @@ import os
 
 def initialize() -> None:
     try:
-        ctypes.CDLL(os.path.join(os.environ.get("JAXFLASH_CANN_PATH", ""), "libascendcl.so"), os.RTLD_LAZY)
+        ctypes.CDLL(os.path.join(os.environ.get("JAXFLASH_CANN_PATH", ""), "libascendcl.so"))
     except OSError:
         return
 

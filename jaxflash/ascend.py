@@ -1,6 +1,5 @@
 """Huawei's aclnnPromptFlashAttentionV3, whole, as a JAX function."""
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -76,7 +75,8 @@ def prompt_flash_attention(
     """
     given = dict(locals())
     chip = runtime.chip()
-    known = [_known_lengths(name, given) for name in ("actual_seq_lengths", "actual_seq_lengths_kv")]
+    query_lengths = _known_lengths("actual_seq_lengths", given)
+    key_lengths = _known_lengths("actual_seq_lengths_kv", given)
     arrays = PromptArrays(*(_array(name, given[name]) for name in PromptArrays._fields))
     constraints.check_ranks(input_layout, arrays)
     heads, kv_heads, head_size = _heads(input_layout, arrays, num_heads, num_key_value_heads)
@@ -85,9 +85,10 @@ def prompt_flash_attention(
         _scale(scale, head_size),
         kv_heads=0 if kv_heads == heads else kv_heads,
         layout=input_layout,
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
         **{name: _integer(name, given[name]) for name in ("sparse_mode", "pre_tokens", "next_tokens", "inner_precise")},
     )
-    scalars = dataclasses.replace(scalars, query_lengths=known[0], key_lengths=known[1])
     constraints.check(chip, scalars, arrays)
     if arrays.actual_seq_lengths is None and arrays.actual_seq_lengths_kv is None:
         operators.check_lengths(scalars, arrays)
@@ -137,10 +138,11 @@ def _array(name: str, value: Any) -> Any:
         require(
             jax.dtypes.canonicalize_dtype(np.uint64) == np.uint64, f"a uint64 {name} needs jax_enable_x64", "it off"
         )
-    array = arguments.array(name, value)
     if name.startswith("actual_seq_lengths"):
-        checks.dtype(name, array, "an integer")
-        return operands.int32(array)
+        lengths = arguments.indices(name, value)
+        checks.dtype(name, lengths, "an integer")
+        return operands.int32(lengths)
+    array = arguments.array(name, value)
     return array.reshape(1) if name in constraints.QUANTISERS and array.size == 1 else array
 
 

@@ -93,7 +93,7 @@ def test_other_operations_run_on_the_host_and_attention_on_their_npu(npu, ascend
 
     arguments = INPUT.astype(np.float32), jax.random.key(0)
     with ascend_stand_in.counting() as counted:
-        gradient = jax.jit(jax.grad(loss), donate_argnums=0)(*jax.device_put(arguments, npu))
+        gradient = jax.jit(jax.grad(loss))(*jax.device_put(arguments, npu))
     assert gradient.device == npu and counted["launches_on_1"] == 4 and not counted["launches_on_0"]
     reference = jax.jit(jax.grad(functools.partial(loss, implementation="reference")))(*arguments)
     np.testing.assert_allclose(gradient, reference, atol=1e-5)
@@ -102,8 +102,8 @@ def test_other_operations_run_on_the_host_and_attention_on_their_npu(npu, ascend
 def test_eager_operations_and_explain(npu):
     with jax.default_device(npu):
         array = jnp.ones((1, 4, 2, 16), jnp.bfloat16)
+        assert jaxflash.explain(array, array, array).implementation == "ascend"
     assert array.device == npu and float((array * 2).sum()) == 256
-    assert jaxflash.explain(array, array, array).implementation == "ascend"
 
 
 def test_what_the_operators_lack_falls_back_with_a_warning(npu):

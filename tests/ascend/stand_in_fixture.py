@@ -7,13 +7,13 @@ handler, and test_ascend_processes.py starts another in which JAX finds the plug
 import collections
 import contextlib
 import ctypes
+import fcntl
 import gc
 import hashlib
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import jax
@@ -30,19 +30,16 @@ def build():
     """The folder of the stand-in's libraries. Each version of its source is compiled once."""
     source = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
     folder = BUILDS / hashlib.sha256(source).hexdigest()[:16]
-    if folder.exists():
-        return folder
-    BUILDS.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=BUILDS) as scratch:
-        staged = Path(scratch, "lib")
-        staged.mkdir()
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC"]
-        subprocess.run([*compiler, SOURCES / "runtime.cc", "-o", staged / "libascendcl.so"], check=True)
-        (staged / "libnnopbase.so").symlink_to("libascendcl.so")
-        operators = [SOURCES / "prompt.cc", SOURCES / "score.cc", f"-L{staged}", "-lascendcl", "-Wl,-rpath,$ORIGIN"]
-        subprocess.run([*compiler, "-O1", "-fopenmp-simd", *operators, "-o", staged / "libopapi.so"], check=True)
-        with contextlib.suppress(OSError):  # another test process was quicker
-            staged.rename(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # test processes run side by side
+        if not (folder / "libnnopbase.so").exists():
+            compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC"]
+            subprocess.run([*compiler, SOURCES / "runtime.cc", "-o", folder / "libascendcl.so"], check=True)
+            operators = [SOURCES / "prompt.cc", SOURCES / "score.cc", "-O1", "-fopenmp-simd"]
+            linking = [f"-L{folder}", "-lascendcl", "-Wl,-rpath,$ORIGIN"]
+            subprocess.run([*compiler, *operators, *linking, "-o", folder / "libopapi.so"], check=True)
+            (folder / "libnnopbase.so").symlink_to("libascendcl.so")
     return folder
 
 

@@ -67,5 +67,7 @@ def test_a_failure_at_each_call_of_the_start(loaded_stand_in):
 
 
 @pytest.mark.slow
-def test_the_check_command(loaded_stand_in):
-    assert " 0 failed" in loaded_stand_in.python("-m", "jaxflash", "check", "--implementation", "ascend")
+@pytest.mark.parametrize("platforms", ["cpu", "jaxflash_ascend,cpu"])
+def test_the_check_command(loaded_stand_in, platforms):
+    command = ("-m", "jaxflash", "check", "--implementation", "ascend")
+    assert " 0 failed" in loaded_stand_in.python(*command, JAX_PLATFORMS=platforms)

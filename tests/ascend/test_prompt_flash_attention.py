@@ -111,9 +111,10 @@ def test_actual_lengths(implementation, as_lengths):
     assert_rounds(np.asarray(out)[:, :3], expected(*inputs(), visible)[:, :3])
 
 
-def test_traced_lengths_are_checked_before_the_operator_is_called(implementation, ascend_stand_in):
-    with ascend_stand_in.counting() as counted, pytest.raises(Exception, match="kv must lie between 0 and 8, got 9"):
-        prompt_flash_attention(*inputs(), actual_seq_lengths_kv=np.array([2, 9])).block_until_ready()
+@pytest.mark.parametrize("length", [9, -1, 2**32 + 3])
+def test_traced_lengths_are_checked_before_the_operator_is_called(implementation, ascend_stand_in, length):
+    with ascend_stand_in.counting() as counted, pytest.raises(Exception, match="kv must lie between 0 and 8"):
+        prompt_flash_attention(*inputs(), actual_seq_lengths_kv=np.array([2, length])).block_until_ready()
     assert not counted["aclnnPromptFlashAttentionV3GetWorkspaceSize"]
 
 

@@ -28,8 +28,8 @@ std::vector<void*> OpenLibraries() {
     libraries.push_back(Open(name));
     if (!libraries.back()) throw std::runtime_error(std::string("CANN did not load: ") + dlerror());
   }
-  // Releases keep the operators either in the first of these or in the other two.
-  for (const char* name : {"libopapi.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so"})
+  // Releases keep the operators in the first of these, or split among the others.
+  for (const char* name : {"libopapi.so", "libopapi_transformer.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so"})
     if (void* library = Open(name)) libraries.push_back(library);
   return libraries;
 }

@@ -1,7 +1,6 @@
 """The Ascend backend: Huawei's aclnn attention operators, behind the PJRT plugin or staged from the CPU platform."""
 
 import functools
-import math
 
 import jax
 
@@ -62,13 +61,9 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
 
 def _shapes(operands: Operands) -> Operands:
     """The shapes and dtypes of the operands once they have one batch axis."""
-    batch = operands.query.shape[:-3]
-
-    def merged(array: jax.Array) -> jax.ShapeDtypeStruct:
-        size = 1 if math.prod(array.shape[: len(batch)]) == 1 else math.prod(batch)
-        return jax.ShapeDtypeStruct((size, *array.shape[len(batch) :]), array.dtype)
-
-    return jax.tree.map(merged, operands)
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
+    merge = functools.partial(layout.one_batch_axis, batch=operands.query.shape[:-3])
+    return jax.eval_shape(merge, shapes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -81,11 +81,11 @@ def _attend(
 ) -> jax.Array:
     (_, queries, heads, head_size), (_, keys, kv_heads, value_size) = operands.query.shape, operands.value.shape
     owners = (operands.query_lengths, operands.key_lengths, operands.key_lengths)
-    inputs = (
+    query, key, value = (
         layout.widen(visibility.without_padding(array, owner), max(head_size, value_size))
         for array, owner in zip(operands[:3], owners, strict=True)
     )
-    arrays = PromptArrays(*inputs, visibility.finite_bias(operands, operands.query.dtype), mask, *lengths)
+    arrays = PromptArrays(query, key, value, visibility.finite_bias(operands, operands.query.dtype), mask, *lengths)
     all_rows_see = visibility.is_static(operands) and visibility.rows_in_window(spec, queries, keys).all()
     scalars = Scalars(
         heads,

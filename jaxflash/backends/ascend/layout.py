@@ -23,7 +23,7 @@ def with_batch_axes(tree: Any, batch: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda array: array.reshape(*batch, *array.shape[1:]), tree)
 
 
-def widen(array: jax.Array, size: int) -> jax.Array:
-    """Pads each head with zeros."""
+def widen(array: jax.Array, size: int, fill: int = 0) -> jax.Array:
+    """Pads each head to a size."""
     missing = size - array.shape[-1]
-    return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else array
+    return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, missing)], constant_values=fill) if missing else array

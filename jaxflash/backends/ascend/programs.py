@@ -58,7 +58,7 @@ def compile_program(code: bytes, options: bytes) -> Program:
     npu = _chosen_npu(xla_client.CompileOptions.ParseFromString(options))
     with mlir.make_ir_context() as context, ir.Location.unknown():
         module = stablehlo.deserialize_portable_artifact(context, code)
-        signature = ir.SymbolTable(module.operation)["main"].type
+        signature = _function(module, "main").type
         outputs = [_type(result) for result in signature.results]
         name = ir.StringAttr(module.operation.attributes["sym_name"]).value
         run = _on_npu(module, npu) or _on_host(module, npu, [_type(argument) for argument in signature.inputs])
@@ -88,6 +88,10 @@ def _type(value_type: ir.Type) -> _Type:
     if not isinstance(value_type, ir.RankedTensorType) or str(value_type.element_type) not in DTYPES:
         raise ValueError(f"the platform jaxflash_ascend cannot hold a value of the type {value_type}")
     return _Type(tuple(value_type.shape), str(value_type.element_type))
+
+
+def _function(module: ir.Module, name: str) -> Any:
+    return ir.SymbolTable(module.operation)[name]
 
 
 def _is_operator(operation: Any) -> bool:
@@ -134,24 +138,11 @@ def _on_host(module: ir.Module, npu: int, inputs: Sequence[_Type]) -> Run:
     return run
 
 
-class _Step(NamedTuple):
-    """An operator call. The blocks of a running program are its arguments, then the results of each step in turn."""
-
-    call: Any
-    arguments: list[int]
-    result_bytes: list[int]
-    shapes: list[tuple[int, ...]]
-
-    def __call__(self, npu: int, blocks: list[Block]) -> list[Block]:
-        results = [runtime.extension().Block.empty(npu, size) for size in self.result_bytes]
-        self.call.run(npu, [*(blocks[index] for index in self.arguments), *results], self.shapes)
-        return results
-
-
 def _on_npu(module: ir.Module, npu: int) -> Run | None:
     """Runs the program with no copy, if it has only our operators, constants, and new shapes for the same bytes."""
-    functions = ir.SymbolTable(module.operation)
-    count = len(functions["main"].arguments)
+    # Values are numbered as they arise: the arguments, then the results of each step in turn.
+    main = _function(module, "main")
+    count = len(main.arguments)
     steps: list[tuple[Any, list[int]]] = []
 
     def inline(function: Any, arguments: list[int]) -> list[int] | None:
@@ -164,7 +155,7 @@ def _on_npu(module: ir.Module, npu: int) -> Run | None:
             if operation.name == "func.return":
                 return operands
             if operation.name == "func.call":
-                results = inline(functions[operation.attributes["callee"].value], operands)
+                results = inline(_function(module, operation.attributes["callee"].value), operands)
             elif _keeps_bytes(operation):
                 results = operands
             elif _is_operator(operation) or operation.name == "stablehlo.constant":
@@ -175,7 +166,7 @@ def _on_npu(module: ir.Module, npu: int) -> Run | None:
             places.update(zip(operation.results, results, strict=True))
         return None
 
-    outputs = inline(functions["main"], list(range(count)))
+    outputs = inline(main, list(range(count)))
     if outputs is None:
         return None
     prepared = [_prepare(operation, operands, npu) for operation, operands in steps]
@@ -183,7 +174,7 @@ def _on_npu(module: ir.Module, npu: int) -> Run | None:
     def run(arguments: Sequence[Block]) -> list[Block]:
         blocks = list(arguments)
         for step in prepared:
-            blocks += step(npu, blocks)
+            blocks += step(blocks)
         return [blocks[index] for index in outputs]
 
     return run
@@ -203,20 +194,25 @@ def _keeps_bytes(operation: Any) -> bool:
     return same_elements and axes == sorted(axes)
 
 
-def _prepare(operation: Any, operands: list[int], npu: int) -> Callable[[int, list[Block]], list[Block]]:
+def _prepare(operation: Any, operands: list[int], npu: int) -> Run:
+    """A function from all the blocks so far to the operation's results."""
     if operation.name == "stablehlo.constant":
         # XLA reads the constant, once, since MLIR's bindings cannot do so for every dtype.
         value, value_type = operation.attributes["value"], operation.result.type
         source = f"func.func @main() -> {value_type} {{ %0 = stablehlo.constant {value}\n return %0 : {value_type} }}"
         constant = _on_host(ir.Module.parse(source), npu, [])([])
-        return lambda npu, blocks: constant
+        return lambda blocks: constant
     attributes = {entry.name: _python_value(entry.attr) for entry in operation.attributes["mhlo.backend_config"]}
-    return _Step(
-        runtime.extension().OperatorCall(attributes),
-        operands,
-        [_type(result.type).bytes for result in operation.results],
-        [_type(value.type).shape for value in (*operation.operands, *operation.results)],
-    )
+    call = runtime.extension().OperatorCall(attributes)
+    sizes = [_type(result.type).bytes for result in operation.results]
+    shapes = [_type(value.type).shape for value in (*operation.operands, *operation.results)]
+
+    def run(blocks: Sequence[Block]) -> list[Block]:
+        results = [runtime.extension().Block.empty(npu, size) for size in sizes]
+        call.run(npu, [*(blocks[index] for index in operands), *results], shapes)
+        return results
+
+    return run
 
 
 def _python_value(attribute: Any) -> Any:

@@ -67,7 +67,7 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
     d_lse = None if cotangents.lse is None else jnp.where(is_empty, 0, cotangents.lse)
 
     gradients = Gradients()
-    if wanted._replace(sinks=False) != Wanted(False, False, False):
+    if any(wanted._replace(sinks=False)):
         gradients = _input_gradients(spec, operands, out, row_max, row_sum, d_out, d_lse)
     if wanted.sinks and operands.sinks is not None:
         delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - (0 if d_lse is None else d_lse)
@@ -92,13 +92,13 @@ def _input_gradients(
         dtype = _operator_dtype(operands)
         high = jax.lax.reduce_precision(d_lse, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
         d_out = jnp.concatenate([d_out.astype(dtype), jnp.stack([high, d_lse - high], -1).astype(dtype)], -1)
-        inputs = operands._replace(value=jnp.concatenate([operands.value, _ones(operands.value, 2)], -1))
+        inputs = operands._replace(value=layout.widen(operands.value, d_out.shape[-1], 1))
 
     call = _prepare(spec, inputs)
     like = call.arrays.query
     out, d_out = (layout.widen(array.astype(like.dtype), like.shape[-1]) for array in (out, d_out))
-    rows = (jnp.repeat(array.mT[..., None], LANES, -1) for array in (row_max, row_sum))
-    padded = operators.score_grad(call.scalars, call.arrays, out, *rows, d_out)
+    row_max, row_sum = (jnp.repeat(array.mT[..., None], LANES, -1) for array in (row_max, row_sum))
+    padded = operators.score_grad(call.scalars, call.arrays, out, row_max, row_sum, d_out)
     d_query, d_key, d_value = (d[..., : x.shape[-1]] for d, x in zip(padded, operands[:3], strict=True))
 
     d_scale = None
@@ -108,11 +108,8 @@ def _input_gradients(
         )
     if call.query_factor is not None:
         d_query = d_query * call.query_factor
-    return Gradients(*(d.astype(operands.query.dtype) for d in (d_query, d_key, d_value)), scale=d_scale)
-
-
-def _ones(array: jax.Array, size: int) -> jax.Array:
-    return jnp.ones((*array.shape[:-1], size), array.dtype)
+    dtype = operands.query.dtype
+    return Gradients(d_query.astype(dtype), d_key.astype(dtype), d_value.astype(dtype), scale=d_scale)
 
 
 def _finite(array: jax.Array) -> jax.Array:
