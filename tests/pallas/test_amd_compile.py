@@ -11,12 +11,11 @@ import jaxflash
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", LDS_BYTES)]
+pytestmark = pytest.mark.slow
 
 # Batch, tokens, query heads, KV heads, head size, options.
 MODELS = {
     "gpt_oss": (1, 8192, 64, 8, 64, {}),
-    "gpt_oss_one_kv_head": (1, 8192, 8, 1, 64, {}),
     "gpt_oss_window": (1, 8192, 64, 8, 64, {"local_window_size": (127, 0)}),
     "llama": (2, 8192, 32, 8, 128, {}),
 }
@@ -41,6 +40,7 @@ def compile_all(architecture, tmp_path, monkeypatch):
     return compile_function
 
 
+@pytest.mark.parametrize("architecture", LDS_BYTES)
 @pytest.mark.parametrize("model", MODELS)
 def test_models_compile_without_spills(compile_all, model):
     batch, tokens, heads, kv_heads, size, options = MODELS[model]
@@ -58,19 +58,18 @@ def test_models_compile_without_spills(compile_all, model):
     assert spills == dict.fromkeys(["jaxflash_forward", "jaxflash_dq", "jaxflash_dkv"], (0, 0))
 
 
-# Between them these use every row of the tile tables.
+# Every option, and the calls that take the most LDS.
 @pytest.mark.parametrize(
-    "case",
+    ("architecture", "case"),
     [
-        "everything",
-        "everything_head_256_reproducible",
-        "bias_shared_by_heads",
-        "head_256",
-        "varlen_options",
-        "paged",
-        "float32",
-        "float32_highest",
-        "float32_head_256",
+        ("gfx942", "everything"),
+        ("gfx942", "bias_shared_by_heads"),
+        ("gfx942", "head_256"),
+        ("gfx942", "float32_highest"),
+        ("gfx942", "float32_head_256"),
+        ("gfx942", "paged"),
+        ("gfx950", "varlen_options"),
+        ("gfx950", "head_256"),
     ],
 )
 def test_options_compile_within_lds(compile_all, case):

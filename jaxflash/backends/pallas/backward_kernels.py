@@ -187,6 +187,7 @@ def _dbias_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, 
 
 def bias(plan: Plan, operands: Operands, rows: Rows) -> jax.Array:
     """The float32 gradient of a bias that varies along the keys. Any axis it broadcasts over may be left unsummed."""
+    assert operands.bias is not None
     *leading, queries, keys = operands.bias.shape
     if queries == 1:
         # So small a result would give too few programs, and a row for each head costs little.

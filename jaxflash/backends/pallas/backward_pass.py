@@ -20,6 +20,7 @@ def _row_dot(operands: Operands, out: jax.Array, d_out: jax.Array) -> jax.Array:
 
 
 def _sink_probabilities(sinks: jax.Array, outputs: Outputs) -> jax.Array:
+    assert outputs.lse is not None
     sinks = sinks[:, None]
     shifted = sinks if outputs.row_max is None else sinks - outputs.row_max
     return jnp.where(sinks == -jnp.inf, 0, jnp.exp(shifted - outputs.lse))
@@ -44,8 +45,8 @@ def run(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents
     outputs, (d_out, d_lse) = jax.tree.map(lambda x: layout.merge_batch(x, len(batch_shape)), (outputs, cotangents))
     plan = partial(Plan.of, spec=spec, operands=flat, batch_shape=batch_shape)
 
-    # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
     row_dot = _row_dot(flat, outputs.out, d_out)
+    # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
     d_lse = jnp.zeros_like(row_dot) if d_lse is None else jnp.where(outputs.lse == -jnp.inf, 0, d_lse)
     delta = row_dot - d_lse
     rows = _rows(spec, flat, outputs, d_out, delta)

@@ -1,6 +1,6 @@
 """The forward kernel: an online softmax that starts from the sink."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
 def _result_shapes(spec: Spec, operands: Operands) -> Outputs:
     rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
     out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype)
-    shapes: list[Ref] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
+    shapes: list[Any] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
     return Outputs(*shapes)
 
 

@@ -12,12 +12,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jaxflash.backends.pallas import ranges, tiles
+from jaxflash.backends.pallas import ranges
 from jaxflash.backends.pallas.ranges import Carry, Integer, divide
 from jaxflash.backends.pallas.target import Target, detect
+from jaxflash.backends.pallas.tiles import Kernel, Tiles, choose, padded
 from jaxflash.spec import Operands, Spec
 
 Ref = Any  # a Pallas reference to a whole array
+Span = pl.Slice | slice
 
 
 def all_of(*masks: jax.Array | None) -> jax.Array | None:
@@ -51,7 +53,7 @@ class Tokens(NamedTuple):
     """A tile of queries or of keys. Masks are None where all of it passes."""
 
     batch: Integer
-    span: pl.Slice
+    span: Span
     indices: jax.Array
     positions: jax.Array
     segments: jax.Array | None
@@ -60,9 +62,12 @@ class Tokens(NamedTuple):
 
     def _rows(self, ref: Ref, head: Integer, rows: jax.Array | None) -> tuple[tuple[Any, ...], jax.Array | None]:
         size = ref.shape[-1]
-        width = tiles.padded(size)
-        columns = None if width == size else lax.iota(jnp.int32, width) < size
-        return (self.batch, self.span, head, pl.ds(0, width)), outer_mask(rows, columns)
+        width = padded(size)
+        if width == size:
+            return (self.batch, self.span, head, pl.ds(0, width)), outer_mask(rows, None)
+        # JAX 0.12 rejects a static slice that overruns its axis, even under a mask, so the start is a traced zero.
+        index = (self.batch, self.span, head, pl.ds(self.batch * 0, width))
+        return index, outer_mask(rows, lax.iota(jnp.int32, width) < size)
 
     def load(self, ref: Ref, head: Integer) -> jax.Array:
         """One head's rows of a `[B, tokens, heads, size]` array. Padding may hold NaN, so it reads as zero."""
@@ -79,14 +84,14 @@ class Plan:
 
     spec: Spec
     target: Target
-    kernel: tiles.Kernel
-    tiles: tiles.Tiles
+    kernel: Kernel
+    tiles: Tiles
     batch_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, kernel: tiles.Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Plan":
+    def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Plan":
         target = detect(spec.platform)
-        return cls(spec, target, kernel, tiles.choose(target, kernel, operands), batch_shape)
+        return cls(spec, target, kernel, choose(target, kernel, operands), batch_shape)
 
     @property
     def holds_queries(self) -> bool:
@@ -140,7 +145,7 @@ class Program:
     def _length(self, array: Ref, lengths: Ref | None) -> Integer:
         return np.int32(array.shape[1]) if lengths is None else lengths[self.batch]
 
-    def _offset(self, span: pl.Slice | None = None) -> Integer:
+    def _offset(self, span: Span | None = None) -> Integer:
         offsets = self.refs.offsets
         if offsets is None:
             return np.int32(self.plan.spec.offset)

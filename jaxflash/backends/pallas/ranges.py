@@ -80,7 +80,7 @@ def _summarise(segments: jax.Array, offsets: Integer, tokens: int, size: int) ->
 
 def segment_ranges(spec: Spec, operands: Operands, tiles: Tiles, holds_queries: bool) -> jax.Array | None:
     """With segments, the `Range` of every tile of queries or of keys, as int32 `[B, tiles, 4]`."""
-    if operands.query_segments is None:
+    if operands.query_segments is None or operands.key_segments is None:
         return None
     offsets = spec.offset if operands.offsets is None else operands.offsets
     queries = _summarise(operands.query_segments, offsets, operands.query.shape[1], tiles.queries)

@@ -1,0 +1,22 @@
+"""Paths of these kernels that the shared suite's quick sample does not reach."""
+
+import jax
+import numpy as np
+from contract.calls import bias, dense
+from contract.checking import check
+
+
+def test_a_bias_that_is_constant_along_keys_has_a_closed_form_gradient():
+    options = {"sinks": [-np.inf, 1.0], "query_seq_lengths": [9, 4], "return_residual": True}
+    check(dense(9, 11, (2, 1), d=16, bias=bias("b1t1"), wanted=("bias",), **options), "pallas")
+
+
+def test_full_tiles_that_are_not_adjacent_are_masked_apart():
+    ids = np.array([[0, 0, 1, 1, 0, 0]], np.int32).repeat(32, axis=1)
+    check(dense(192, heads=(1, 1), d=16, batch=(1,), segment_ids=ids, wanted=()), "pallas")
+
+
+def test_64_bit_mode():
+    options = {"is_causal": True, "query_offset": [3, -2], "key_value_seq_lengths": [20, 7], "sinks": True}
+    with jax.enable_x64():
+        check(dense(20, heads=(2, 1), d=8, bias=bias("1nts"), return_residual=True, **options), "pallas")
