@@ -21,7 +21,8 @@ void Merge(const Launcher& launcher, const ForwardProblem& problem, const Params
   int across = 32;
   while (across > 2 && (32 / across * 4 < splits.budget / p.batch || 2 * across >= problem.value_size)) across /= 2;
   const int64_t warps = problem.batch * p.queries * p.heads * CeilDiv(problem.value_size, 4 * across);
-  launcher.Launch({"decode", "merge_splits"}, CeilDiv(warps, sm80::kMergeWarps), 0, p, splits, across);
+  launcher.Launch({"decode", "merge_splits", bool(launcher.Setting("early") & 1)}, CeilDiv(warps, sm80::kMergeWarps), 0,
+                  p, splits, across);
 }
 
 }  // namespace
@@ -33,7 +34,6 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
   const sm80::Splits splits{
       .budget = Budget(launcher, p, blocks_per_split, tiles.wave),
       .most = static_cast<int>(launcher.Setting("max_splits")),
-      .min_tiles = static_cast<int>(launcher.Setting("min_tiles")),
       .row_blocks = static_cast<int>(tiles.RowBlocks(p)),
       .of_entry = launcher.Scratch<Span>(problem, "entry_splits"),
       .outputs = launcher.Scratch<float>(problem, "split_outputs"),
@@ -42,8 +42,9 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
   // An entry whose share rounds down to nothing still takes one split. At least one entry is not among those.
   const int64_t count =
       splits.budget ? std::min<int64_t>(splits.budget + p.batch - 1, problem.batch * splits.most) : p.batch;
-  launcher.Launch({"decode", "decode"}, count * blocks_per_split, tiles.shared_bytes, p, splits);
-  if (splits.budget) Merge(launcher, problem, p, splits);
+  launcher.Launch({"decode", "decode", bool(launcher.Setting("early") & 2)}, count * blocks_per_split,
+                  tiles.shared_bytes, p, splits);
+  if (splits.budget && launcher.Setting("early") < 4) Merge(launcher, problem, p, splits);
 }
 
 }  // namespace jaxflash::cuda

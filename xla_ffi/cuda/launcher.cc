@@ -69,7 +69,8 @@ Launcher::Launcher(CUstream stream, const ffi::Dictionary& attributes) : stream_
                            DeviceAttribute(device_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   if (architecture != Setting("architecture")) {
     throw std::invalid_argument("this call was compiled for sm_" + std::to_string(Setting("architecture")) +
-                                " but runs on sm_" + std::to_string(architecture) + "; set JAXFLASH_CUDA_ARCH to match");
+                                " but runs on sm_" + std::to_string(architecture) +
+                                "; set JAXFLASH_CUDA_ARCH to match");
   }
 }
 
@@ -111,8 +112,14 @@ void Launcher::LaunchWith(const Kernel& kernel, int64_t blocks, int shared_bytes
   const CUmodule module = Module(kernel.role);
   const Function function =
       functions.Get({module, kernel.name}, [&] { return LoadFunction(module, kernel.name, device_); });
-  JAXFLASH_DRIVER(cuLaunchKernel, function.handle, blocks, 1, 1, function.threads, 1, 1, shared_bytes, stream_,
-                  arguments, nullptr);
+  CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{static_cast<unsigned>(blocks), 1, 1, static_cast<unsigned>(function.threads), 1, 1};
+  config.sharedMemBytes = shared_bytes;
+  config.hStream = stream_;
+  config.attrs = &early;
+  config.numAttrs = kernel.starts_early && Setting("architecture") >= 90;
+  JAXFLASH_DRIVER(cuLaunchKernelEx, &config, function.handle, arguments, nullptr);
 }
 
 }  // namespace jaxflash::cuda

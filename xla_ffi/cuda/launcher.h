@@ -20,6 +20,7 @@ inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 struct Kernel {
   std::string role;
   const char* name;
+  bool starts_early = false;  // see kernels/ptx/overlap.cuh
 };
 
 class Launcher {

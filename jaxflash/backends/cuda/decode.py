@@ -2,12 +2,10 @@
 
 from jaxflash.backends.cuda import passes, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.backends.cuda.sm80_tiles import Tiles
 from jaxflash.spec import Operands, Spec
 
 MAX_QUERIES = 16
 
-_MAX_WARPS = 4
 _MIN_TILES = 2  # of keys, in one split
 _UNSPLIT_TILES = 6  # so few take less time than a second kernel
 _SPARE_SPLITS = 2  # for each batch entry, so that a long one can take from the short ones however large the batch
@@ -25,13 +23,9 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     launch = passes.start_forward("jaxflash_decode", architecture, spec, operands)
     sizes = passes.Sizes.of(spec, operands)
     rows = sizes.queries * sizes.group
-
-    def with_enough_warps(tiles: Tiles) -> Tiles:
-        # The last resort, which has one stage, has no room for more.
-        warps = min(1 << ((rows - 1) // tiles.queries).bit_length(), _MAX_WARPS) if tiles.stages > 1 else 1
-        return tiles._replace(warps=warps, queries=warps * tiles.queries)
-
-    tiles = sm80_tiles.add_kernel(launch, "decode", spec, operands, adapt=with_enough_warps)
+    tiles = sm80_tiles.add_kernel(
+        launch, "decode", spec, operands, {"kMinSplitTiles": _MIN_TILES}, max_queries=max(2 * rows - 1, 16)
+    )
     reach = sizes.keys
     if spec.left is not None and spec.right is not None:
         reach = min(reach, spec.left + spec.right + sizes.queries)
@@ -42,7 +36,7 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     blocks = passes.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * passes.ceil_div(rows, tiles.queries)
     spare = _SPARE_SPLITS if operands.key_lengths is not None or operands.offsets is not None else 0
     room = min(max(passes.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), spare), most)
-    launch.settings |= {"max_splits": most, "min_tiles": _MIN_TILES, "spare_splits": spare, "split_room": room}
+    launch.settings |= {"early": 3, "max_splits": most, "spare_splits": spare, "split_room": room}
     if room > 1:
         # Rounding up to one split may give an entry one more than its share.
         launch.scratch |= {

@@ -7,6 +7,7 @@ from jaxflash.spec import Operands, Spec, Wanted
 # A grid of fewer waves than this would wait for its longest blocks, so its tiles of keys are shared by several blocks.
 _WAVE_PERCENT = 175
 _MIN_STEPS = 8  # that are worth a block of their own
+_MIN_FUSED_QUERIES = 64  # with fewer, the float32 sum of dQ would be mostly padding
 _MAX_SPLITS = 64
 _MAX_PLANES = 8
 
@@ -25,7 +26,10 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     launch = passes.start_backward("jaxflash_sm80_backward", architecture, spec, operands, wanted)
     # The keys' kernel gives the other gradients on its way, but through atomic additions in no fixed order.
     is_fused = (wanted.key or wanted.value) and not spec.reproducible
-    fused = wanted._replace(query=wanted.query and is_fused and not wanted.scale, bias=wanted.bias and is_fused)
+    is_long = operands.query.shape[-3] >= _MIN_FUSED_QUERIES
+    fused = wanted._replace(
+        query=wanted.query and is_fused and is_long and not wanted.scale, bias=wanted.bias and is_fused
+    )
     if wanted.key or wanted.value:
         _add_key_gradient(launch, spec, operands, fused)
     if wanted.scale or (wanted.query and not fused.query):

@@ -1,16 +1,17 @@
 """The tile sizes of the portable kernels, and the programs that they make."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxflash.backends.cuda import passes
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.spec import Operands, Spec
+from jaxflash.spec import MAX_ROWS, Operands, Spec
 
 # Shared memory of one multiprocessor. Consumer cards and unknown ones get the least that any card has.
 _SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
 _LEAST_SHARED_KB = 100
+_MAX_RESIDENT = 4  # more decode splits only lengthen their merge
 _RESERVED_BYTES = 1024  # by the driver, for each block
 
 # What a call may assume before it knows its device. It only bounds the scratch.
@@ -50,7 +51,13 @@ TILES = {
         Tiles(256,  3,    False, 1,      2,    32,     16,  1),
     ],
     "decode": [
-        Tiles(64,   1,    True,  2,      1,    16,     64,  2),
+        Tiles(128,  1,    True,  2,      4,    128,    32,  2),
+        Tiles(128,  1,    True,  2,      4,    64,     64,  2),
+        Tiles(256,  1,    False, 1,      4,    64,     32,  2),
+        Tiles(128,  2,    False, 1,      4,    64,     32,  2),
+        Tiles(256,  1,    False, 1,      2,    32,     32,  2),
+        Tiles(128,  2,    False, 1,      2,    32,     32,  2),
+        Tiles(128,  1,    True,  3,      1,    16,     64,  2),
         Tiles(128,  1,    False, 2,      1,    16,     32,  2),
         Tiles(64,   2,    False, 2,      1,    16,     32,  2),
         Tiles(256,  3,    False, 2,      1,    16,     16,  2),
@@ -97,7 +104,7 @@ def add_kernel(
     spec: Spec,
     operands: Operands,
     extra: Mapping[str, Constant] | None = None,
-    adapt: Callable[[Tiles], Tiles] = lambda tiles: tiles,
+    max_queries: int = MAX_ROWS,
 ) -> Tiles:
     """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit."""
     constants = passes.constants(spec, operands)
@@ -110,13 +117,13 @@ def add_kernel(
         return _shared_bytes(kernel, tiles, parts, widths, operands.bias is not None)
 
     def resident(tiles: Tiles) -> int:
-        return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), 8 // tiles.warps)
+        return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
 
     tiles = next(
         tiles
-        for tiles in map(adapt, TILES[kernel])
+        for tiles in TILES[kernel]
         if max(widths) <= tiles.width and parts <= tiles.parts and is_plain >= tiles.plain
-        if resident(tiles) >= tiles.resident
+        if tiles.queries <= max_queries and resident(tiles) >= tiles.resident
     )
     constants |= {
         "Part": "f16" if constants["Element"] == "f16" else "bf16",
@@ -132,7 +139,6 @@ def add_kernel(
         "kSharedBytes": shared_bytes(tiles),
         "kHoldQueries": is_plain and parts * max(widths) * tiles.queries // tiles.warps <= 2048 and parts == 1,
         "kQueriesAtOnce": 32 if is_plain and parts == 1 else 16,
-        "kFetchNextLine": False,
         **(extra or {}),
     }
     launch.programs[kernel] = Program.of(f"sm80/{kernel}.cu", launch.architecture, constants)

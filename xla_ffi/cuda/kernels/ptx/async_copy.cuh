@@ -5,11 +5,8 @@
 
 namespace jaxflash::cuda {
 
-enum class Caching {
-  kL1,          // for copies that each take half a sector
-  kL2,          // with the whole 128-byte line
-  kL2NextLine,  // with the whole pair of lines
-};
+// L1 is for copies that each take half a sector.
+enum class Caching { kL1, kL2 };
 
 // Copies 16 bytes, or writes zeros and reads nothing unless `present`.
 template <Caching kCaching>
@@ -20,7 +17,6 @@ DEVICE void copy_async(u32 to, const void* from, bool present) {
                : "memory")
   if constexpr (kCaching == Caching::kL1) JAXFLASH_COPY_ASYNC(".ca.shared.global.L2::128B");
   if constexpr (kCaching == Caching::kL2) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::128B");
-  if constexpr (kCaching == Caching::kL2NextLine) JAXFLASH_COPY_ASYNC(".cg.shared.global.L2::256B");
 #undef JAXFLASH_COPY_ASYNC
 }
 

@@ -31,7 +31,6 @@ struct Sums {
 struct Splits {
   int budget;      // splits to share among the batch entries by their lengths; zero gives each exactly one
   int most;        // of one batch entry
-  int min_tiles;   // of keys in a split
   int row_blocks;  // blocks that hold one KV head's query rows
   Span* of_entry;  // [batch]
   float* outputs;  // [splits, queries, heads, value size], not yet normalised

@@ -15,10 +15,11 @@ struct Attention {
   // Takes in every `splits`-th tile of keys. The whole block calls this.
   DEVICE void run(const Params& p, const QueryBlock& block, int split = 0, int splits = 1) {
     const QueryTile queries{shared_address(dynamic_shared_memory())};
-    block.fetch<kHeadSize>(p, queries, p.query);
-    KeyStream<true> stream(p, block, queries.end(), split, splits);
-    queries.settle();
+    KeyStream<true> stream(
+        p, block, queries.end(), [&] { block.fetch<kHeadSize>(p, queries, p.query); }, split, splits);
     const QueryLines lines(block.describe(p));
+    stream.await_own();
+    queries.settle();
 
     const auto load_query = View<QueryTile>{queries, block.first_of_warp()}.left();
     Operand held[kStrips][ceil_div(kHeadSize, 16)];

@@ -1,4 +1,5 @@
 // The forward pass for a few queries. Small blocks, often of one warp, stream the keys that are dealt to their split.
+#include "ptx/overlap.cuh"
 #include "sm80/attention.cuh"
 
 namespace jaxflash::cuda::sm80 {
@@ -20,13 +21,20 @@ struct Entry {
 // lane for each entry, which is quicker than a kernel before this one would be.
 DEVICE Entry owner_of(const Params& p, const Splits& splits, int split) {
   if (!splits.budget) return {split, {split, split + 1}};
+  const auto share = [&](u32 tiles, u32 of_budget) {
+    return clamp(min(of_budget, tiles / kMinSplitTiles), 1, splits.most);
+  };
+  if (p.batch == 1) {
+    const int count = share(tiles_of_entry(p, 0), splits.budget);
+    return {split >= count, {0, count}};
+  }
   u32 total = 0;
   for (int first = 0; first < p.batch; first += 32)
     total += __reduce_add_sync(kAllLanes, tiles_of_entry(p, first + lane_index()));
 
   for (int first = 0, before = 0; first < p.batch; first += 32) {
     const u32 tiles = tiles_of_entry(p, first + lane_index());
-    const int count = clamp(min(splits.budget * tiles / max(total, 1u), tiles / splits.min_tiles), 1, splits.most);
+    const int count = share(tiles, splits.budget * tiles / max(total, 1u));
     int end = count;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
@@ -47,6 +55,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
   // Neighbouring blocks read the same tokens, whose KV heads are neighbours in memory.
   const u32 row_block = blockIdx.x % splits.row_blocks, kv_head = blockIdx.x / splits.row_blocks % p.kv_heads;
   const int split = blockIdx.x / splits.row_blocks / p.kv_heads;
+  await_previous_kernel();
+  if (splits.budget) let_next_kernel_start();
   const Entry entry = owner_of(p, splits, split);
   if (entry.batch >= p.batch) return;
   if (splits.budget && split == entry.splits.begin && row_block + kv_head + thread_index() == 0)
@@ -95,6 +105,8 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
   constexpr int kLoadsAtOnce = 8;
   const u32 warps_per_row = ceil_div(kValueSize, 4 * across), rows = p.queries * p.heads;
   const u32 warp = blockIdx.x * kMergeWarps + threadIdx.x / 32, row = warp / warps_per_row, batch = row / rows;
+  await_previous_kernel();
+  let_next_kernel_start();
   if (batch >= p.batch) return;
   const Span own = splits.of_entry[batch];
   const float sink = sink_of(p, batch, row % p.heads);

@@ -15,24 +15,30 @@ class KeyStream {
  public:
   static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes, kBytes = kStages * kStageBytes;
 
-  // Visits every `splits`-th tile. Returns once the copies that were started before it have landed.
-  DEVICE KeyStream(const Params& p, const QueryBlock& block, u32 memory, int split = 0, int splits = 1)
+  // Visits every `splits`-th tile. `fetch_own` starts the block's other copies behind the first of the stream's.
+  template <typename FetchOwn>
+  DEVICE KeyStream(const Params& p, const QueryBlock& block, u32 memory, FetchOwn fetch_own, int split = 0,
+                   int splits = 1)
       : p_(p),
         block_(block),
         memory_(memory),
         tokens_(block.tokens(p)),
         span_(reach_of_tile<Side::kQuery, kHasSegments>(p, block.batch, tokens_.begin, tokens_.end - tokens_.begin)),
         walk_((span_.begin / kKeys + split) * kKeys, splits * kKeys, span_.end) {
-    commit_copies();
 #pragma unroll
     for (int stage = 0; stage <= kStages; ++stage) ahead_[stage] = look_ahead();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       fetch<kKeysLead>(ahead_[stage], stage);
-      if (stage + 1 < kStages) fetch<!kKeysLead>(ahead_[stage], stage);
+      if (stage == 0) fetch_own();
+      commit_copies();
+      if (stage + 1 == kStages) break;
+      fetch<!kKeysLead>(ahead_[stage], stage);
+      commit_copies();
     }
-    await_copies<2 * kStages - 1>();
   }
+
+  DEVICE void await_own() const { await_copies<2 * kStages - 2>(); }
 
   DEVICE ~KeyStream() { await_copies(); }
 
@@ -93,7 +99,6 @@ class KeyStream {
   template <bool kOfKeys>
   DEVICE void fetch(const Ahead& ahead, int stage) const {
     constexpr int kSize = kOfKeys ? kHeadSize : kValueSize;
-    constexpr Caching kCaching = kFetchNextLine ? Caching::kL2NextLine : Caching::kL2;
     const void* array = kOfKeys ? p_.key : p_.value;
     const u32 first = ahead.step.index;
     if constexpr (kPaged) {
@@ -102,15 +107,14 @@ class KeyStream {
       for (int i = 0; i < kKeysPerLane; ++i)
         rows[i] = clamp(ahead.pages[i], 0, p_.pages - 1) * kPageSize + (first + 32 * i + lane_index()) % kPageSize;
       const Element* head = static_cast<const Element*>(array) + block_.kv_head * kSize;
-      tile<kOfKeys>(stage).template fetch<kSize, kCaching>(head, p_.kv_heads * kSize, [&](u32 row) {
+      tile<kOfKeys>(stage).template fetch<kSize>(head, p_.kv_heads * kSize, [&](u32 row) {
         return Source{__shfl_sync(kAllLanes, row < 32 ? rows[0] : rows[kKeysPerLane - 1], row % 32),
                       covers(span_, first + row)};
       });
     } else {
-      fetch_tokens<kSize, kCaching>(tile<kOfKeys>(stage), array, block_.batch, p_.keys, p_.kv_heads, block_.kv_head,
-                                    first, span_);
+      fetch_tokens<kSize>(tile<kOfKeys>(stage), array, block_.batch, p_.keys, p_.kv_heads, block_.kv_head, first,
+                          span_);
     }
-    commit_copies();
   }
 
   template <bool kOfKeys>
@@ -123,6 +127,7 @@ class KeyStream {
     } else {
       fetch<!kOfKeys>(ahead_[kStages], stage_);
     }
+    commit_copies();
     return tile<kOfKeys>(stage_);
   }
 

@@ -49,8 +49,10 @@ DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& ri
 // sums[m] += sum over k of left(m, k) * right(k, n), where all indices count in sixteens and kDepth does not.
 template <Over kOver, int kDepth, int kStrips, int kValues, typename Left, typename Right>
 DEVICE void multiply(float (&sums)[kStrips][kValues], Left left, Right right) {
-#pragma unroll
-  for (int k = 0; k < ceil_div(kDepth, 16); ++k) {
+  // Pieces do not depend on each other, so in one long stretch the compiler would start more than the registers hold.
+  constexpr int kSteps = ceil_div(kDepth, 16), kUnroll = kOver == Over::kHead && kParts > 1 && kSteps > 4 ? 2 : kSteps;
+#pragma unroll kUnroll
+  for (int k = 0; k < kSteps; ++k) {
     Operand lefts[kStrips];
 #pragma unroll
     for (int m = 0; m < kStrips; ++m) lefts[m] = left(m, k);

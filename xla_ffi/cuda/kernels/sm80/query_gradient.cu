@@ -13,9 +13,11 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void query_gradient(const _
   const QueryBlock block = QueryBlock::last_first(p, order);
   const QueryTile queries{shared_address(dynamic_shared_memory())};
   const DOutTile d_out{queries.end()};
-  block.fetch<kHeadSize>(p, queries, p.query);
-  block.fetch<kValueSize>(p, d_out, p.d_out);
-  KeyStream<false> stream(p, block, d_out.end());
+  KeyStream<false> stream(p, block, d_out.end(), [&] {
+    block.fetch<kHeadSize>(p, queries, p.query);
+    block.fetch<kValueSize>(p, d_out, p.d_out);
+  });
+  stream.await_own();
   queries.settle();
   d_out.settle();
 

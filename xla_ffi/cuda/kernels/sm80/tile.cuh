@@ -44,7 +44,7 @@ struct Tile {
 
   // Starts copying rows of kSize elements, `stride` elements apart, where locate(row) gives a Source. Whole warps call
   // `locate` together, on rows in one aligned group of 16. The whole block calls this.
-  template <int kSize, Caching kCaching = Caching::kL2, typename Locate>
+  template <int kSize, typename Locate>
   DEVICE void fetch(const Element* array, u32 stride, Locate locate) const {
     for_own_rows([&](u32 row, u32 chunk, u32 address) {
       const Source source = locate(row);
@@ -55,7 +55,7 @@ struct Tile {
         const bool present = source.present && (8 * (first + kSlabChunks) <= kSize || 8 * (first + chunk) < kSize);
         const char* piece = from + 8 * first * sizeof(Element);
         if constexpr (kParts == 1) {
-          copy_async<kCaching>(address + offset(0, first), piece, present);
+          copy_async<Caching::kL2>(address + offset(0, first), piece, present);
         } else {
           copy_async<Caching::kL1>(address + offset(0, first), piece, present);
           copy_async<Caching::kL1>(address + offset(0, first) + kPartBytes, piece + 16, present);
@@ -169,12 +169,12 @@ struct View {
 DEVICE bool covers(Span span, u32 token) { return token - span.begin < u32(span.end - span.begin); }
 
 // Fetches consecutive tokens of one head from an array [batch, tokens, heads, kSize]. Those outside `wanted` are zeros.
-template <int kSize, Caching kCaching = Caching::kL2, typename Whole>
+template <int kSize, typename Whole>
 DEVICE void fetch_tokens(const Whole& tile, const void* array, int batch, int tokens, int heads, int head, int first,
                          Span wanted) {
   const Element* start = static_cast<const Element*>(array) + (i64(batch) * tokens * heads + head) * kSize;
-  tile.template fetch<kSize, kCaching>(start, heads * kSize,
-                                       [&](u32 row) { return Source{first + row, covers(wanted, first + row)}; });
+  tile.template fetch<kSize>(start, heads * kSize,
+                             [&](u32 row) { return Source{first + row, covers(wanted, first + row)}; });
 }
 
 }  // namespace jaxflash::cuda::sm80

@@ -1,0 +1,61 @@
+"""Calls that reach the corners of how the portable kernels divide their work. They need an NVIDIA GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from contract.calls import FP32, bias, dense, mask, paged
+from contract.checking import check
+from contract.running import run
+
+import jaxflash
+
+pytestmark = pytest.mark.parametrize("implementation", ["cuda_sm80"], indirect=True)
+
+DECODE = {"is_causal": True, "align": "bottom_right", "wanted": ()}
+
+CALLS = {
+    # More entries than a warp has lanes, of which the long ones take nearly all the splits.
+    "ragged_batch": lambda: dense(
+        1,
+        2000,
+        (2, 1),
+        batch=(40,),
+        **DECODE,
+        sinks=True,
+        key_value_seq_lengths=[3, 0, 70, 9] * 9 + [2000, 5, 1500, 64],
+    ),
+    "several_row_blocks": lambda: dense(13, 900, (24, 2), **DECODE, query_seq_lengths=[13, 6], return_residual=True),
+    "splits_that_the_mask_empties": lambda: dense(
+        2, 5000, (4, 2), batch=(1,), wanted=(), mask=mask("bn1s", 0.2, block=300), bias=bias("1n1s")
+    ),
+    "pages_behind_the_window": lambda: paged(1, [2500, 900], 5, d=8, local_window_size=(700, 0)),
+    "one_tile_of_keys_shared": lambda: dense(900, 100, (7, 1), batch=(1,)),
+    "one_tile_of_keys_shared_in_order": lambda: dense(900, 100, (7, 1), batch=(1,), reproducible=True),
+    "long_float32_sums": lambda: dense(17, 30000, (1, 1), d=32, batch=(1,), dtype=FP32, precision="highest"),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_matches_the_oracle(name, implementation):
+    check(CALLS[name](), implementation)
+
+
+def test_split_keys_give_the_same_bits_every_time(implementation):
+    call = CALLS["ragged_batch"]()
+    first, *others = (run(call, implementation)["out"] for _ in range(3))
+    for other in others:
+        np.testing.assert_array_equal(first, other)
+
+
+def test_steps_of_a_scan_do_not_affect_each_other(implementation):
+    """The lengths rise and fall, so each step finds the scratch as a different division of the keys left it."""
+    arguments = dense(1, 3000, (8, 2), wanted=()).arguments
+    lengths = jnp.array([[3000, 2000], [10, 3000], [0, 0], [700, 1], [3000, 3000]])
+
+    @jax.jit
+    def step(arguments, lengths):
+        return jaxflash.attention(**arguments, key_value_seq_lengths=lengths, implementation=implementation)
+
+    scanned = jax.jit(lambda arguments: jax.lax.map(lambda row: step(arguments, row), lengths))(arguments)
+    np.testing.assert_array_equal(scanned, np.stack([step(arguments, row) for row in lengths]))
