@@ -9,7 +9,7 @@ WORKERS ?= $(shell cores=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); ech
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 CUDA_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 # With no GPU the tests still compile the CUDA kernels.
-CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings>=13,<14" "nvidia-cuda-nvrtc>=13,<14"))
+CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"))
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
