@@ -59,7 +59,7 @@ def _emit(context: mlir.LoweringRuleContext, values: Any, tree: Any, function: C
         return [result.astype(aval.dtype) for result, aval in zip(results, context.avals_out, strict=True)]
 
     # Varying axes have done their job by now, and Pallas would ask the backend about them.
-    types = [jax.core.ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in context.avals_in]
+    types = jax.tree.map(lambda x: jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding), list(context.avals_in))
     with jax_internals.check_vma(False):
         return mlir.lower_fun(flat)(context.replace(avals_in=types), *values)
 

@@ -36,7 +36,8 @@ class Pass(NamedTuple):
         arguments = meshes.vary_alike(arguments)
         leaves, tree = jax.tree.flatten(arguments)
         results = self.primitive.bind(*leaves, call=self, tree=tree)
-        return jax.tree.structure(self.result_types(jax.tree.map(jax.typeof, arguments[0]))).unflatten(results)
+        types = self.result_types(jax.tree.map(jax.typeof, arguments[0]))
+        return jax.tree.unflatten(jax.tree.structure(types), results)
 
     def run(self, backend: Backend, operands: Operands, *saved: Any) -> Any:
         """Its `Outputs`, or from `saved` outputs and cotangents its `Gradients`, with no more than was asked for."""

@@ -36,7 +36,8 @@ def kernel_results(function, *arguments):
     """How many results each kernel call of the lowered program has, as `{"forward": [...], "backward": [...]}`."""
     text = jax.jit(function).lower(*arguments).as_text()
     counts = {"forward": [], "backward": []}
-    for direction, wanted in re.findall(r"custom_call @jaxflash_\w*?(forward|backward).*results = (\d+) :", text):
+    for target, wanted in re.findall(r"custom_call @(jaxflash_\w+).*results = (\d+) :", text):
+        direction = "backward" if "backward" in target else "forward"
         scratch_slot = 3 if direction == "forward" else 6
         counts[direction].append((int(wanted) & ~(1 << scratch_slot)).bit_count())
     return counts

@@ -103,4 +103,4 @@ def _call(
     if spec.devices > 1:
         return presentation.call(target, spec.devices, arguments, results, scratch_bytes, attributes)
     shapes, tree = jax.tree.flatten((results, scratch))
-    return tree.unflatten(jax.ffi.ffi_call(target, shapes)(*jax.tree.leaves(arguments), **attributes))[0]
+    return jax.tree.unflatten(tree, jax.ffi.ffi_call(target, shapes)(*jax.tree.leaves(arguments), **attributes))[0]

@@ -71,7 +71,8 @@ def call(
     attributes = {**attributes, "group": np.int64(heads // kv_heads), "partitioned": np.int64(1)}
 
     def views_of(tree: Any) -> list[_View]:
-        return jax.tree.structure(tree).flatten_up_to(map_fields(lambda name, x: _view(name, x.shape, shares), tree))
+        views = map_fields(lambda name, array: _view(name, array.shape, shares), tree)
+        return jax.tree.leaves(views, is_leaf=lambda node: isinstance(node, _View))
 
     argument_views, result_views = views_of(arguments), views_of(results)
     shapes, tree = jax.tree.flatten(results)
@@ -97,7 +98,7 @@ def call(
         like.update(shape=view.shape, dtype=dtype, sharding=like.sharding.update(spec=jax.P()))
         for view, dtype in zip(result_views, dtypes, strict=True)
     )
-    return tree.unflatten(map(_restore, _call_p.bind(*shown, types=types, rule=rule), result_views, shapes))
+    return jax.tree.unflatten(tree, map(_restore, _call_p.bind(*shown, types=types, rule=rule), result_views, shapes))
 
 
 def _shares(operands: Operands, devices: int) -> tuple[int, ...]:

@@ -57,7 +57,9 @@ def lower(
     partitioned = custom_partitioning(lambda *arrays: function(*arrays))
     rule, factor_sizes = _sharding_rule(arguments, results, mesh.size)
     partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule, **factor_sizes)
-    emitted = mlir.lower_fun(lambda *leaves: jax.tree.leaves(partitioned(*tree.unflatten(leaves))))(context, *values)
+    emitted = mlir.lower_fun(lambda *leaves: jax.tree.leaves(partitioned(*jax.tree.unflatten(tree, leaves))))(
+        context, *values
+    )
     _name_by_content(context, emitted[0].owner, f"{description} {arguments} {sizes} {jax.config.jax_enable_x64}")  # type: ignore[attr-defined]
     return emitted
 
