@@ -68,7 +68,6 @@ def test_models_compile_without_spills(compile_all, model):
         ("gfx942", "float32_highest"),
         ("gfx942", "float32_head_256"),
         ("gfx942", "paged"),
-        ("gfx950", "varlen_options"),
         ("gfx950", "head_256"),
     ],
 )

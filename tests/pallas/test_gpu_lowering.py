@@ -28,7 +28,8 @@ def test_all_options_together_lower_to_valid_triton(device):
     assert all("tt.dot" in triton_compiler.source(kernel) for kernel in found.values())
 
 
-def test_rocm_picks_these_kernels_and_gets_no_ptx():
+@pytest.mark.filterwarnings("error")
+def test_rocm_picks_these_kernels_with_no_ptx_and_no_warning():
     found = kernels("gfx950", "gpt_oss", implementation=None)
     assert set(found) == BOTH_PASSES
     assert not any("inline_asm" in triton_compiler.source(kernel) for kernel in found.values())

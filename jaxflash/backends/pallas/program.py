@@ -1,5 +1,6 @@
 """What every kernel shares: its launch, and one program's view of the arrays."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -102,6 +103,9 @@ class Plan:
         self, body: Callable[..., None], grid: tuple[int, ...], results: Any, operands: Operands, *more: Any
     ) -> Any:
         """Runs `body(plan, operands, range_table, *more, results)` on references, once for each point of the grid."""
+        if self.target is not Target.INTERPRETER:
+            # Callers cannot act on this warning. JAX gives it once this function has returned, so no scope can hold it.
+            warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
         table = ranges.segment_ranges(self.spec, operands, self.tiles, self.holds_queries)
         (values,) = pl.pallas_call(
             partial(body, self),

@@ -22,7 +22,9 @@ class Tiles(NamedTuple):
     stages: int = 1  # how many steps of a loop have their loads in flight
 
 
-# Keyed by the largest head size served. 16-bit inputs.
+# For 16-bit inputs, keyed by the largest head size served. Only Hopper's at 64 have been timed: on an H200 they came
+# within 4% of the best of 14 choices for `forward` and `dq`. For `dkv`, Tiles(32, 128, 4, 3) was 9% faster, but takes
+# 243 of 255 registers before any option adds to them.
 _HALF: dict[Target, dict[Kernel, dict[int, Tiles]]] = {
     Target.SM90: {
         "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
