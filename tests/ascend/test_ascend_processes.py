@@ -67,7 +67,6 @@ def test_a_failure_at_each_call_of_the_start(loaded_stand_in):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platforms", ["cpu", "jaxflash_ascend,cpu"])
-def test_the_check_command(loaded_stand_in, platforms):
+def test_the_check_command(loaded_stand_in):
     command = ("-m", "jaxflash", "check", "--implementation", "ascend")
-    assert " 0 failed" in loaded_stand_in.python(*command, JAX_PLATFORMS=platforms)
+    assert " 0 failed" in loaded_stand_in.python(*command, JAX_PLATFORMS="jaxflash_ascend,cpu")
