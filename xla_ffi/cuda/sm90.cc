@@ -112,6 +112,23 @@ void LaunchKeyMajor(const Launcher& launcher, const std::string& role, const Pro
   }
 }
 
+void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {
+  const int tokens = launcher.Setting("band_step_tokens"), keys = launcher.Setting("band_keys");
+  Band band{};
+  band.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), tokens, params.group);
+  band.out = TokenMap(QuerySide(problem, problem.out, problem.value_size), tokens, params.group);
+  band.d_out = TokenMap(QuerySide(problem, problem.d_out, problem.value_size), tokens, params.group);
+  band.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
+  band.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
+  band.runs = launcher.Setting("band_runs");
+  band.run_steps = CeilDiv(problem.queries, tokens) / band.runs;
+  band.longer_runs = CeilDiv(problem.queries, tokens) % band.runs;
+  band.seams = launcher.Scratch<float>(problem, "seams");
+  const int64_t blocks = problem.batch * problem.kv_heads * band.runs;
+  launcher.Launch({"band", "backward_band"}, blocks, kSharedBytes, params, band);
+  if (band.runs > 1 || params.d_sinks) launcher.Launch({"band", "join_runs"}, blocks, 0, params, band);
+}
+
 }  // namespace
 
 void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
@@ -121,6 +138,7 @@ void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
 
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
   Params params = Plan(launcher, problem);
+  if (launcher.HasProgram("band")) return LaunchBand(launcher, problem, params);
   if (launcher.Setting("stats_in_d_query")) {
     params.stat_lse = static_cast<float*>(problem.d_query);
     params.stat_delta = params.stat_lse + problem.batch * problem.heads * params.padded_queries;

@@ -51,13 +51,14 @@ class Sizes(NamedTuple):
 
 
 def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
-    """The options that are compiled in. Sinks, lengths, offsets and windows are cheap enough to read at run time."""
+    """The options that are compiled in. Sinks and windows are cheap enough to read at run time."""
     return {
         "Element": _TYPE_NAMES[operands.query.dtype.name],
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
         "kHeadSize": operands.query.shape[-1],
         "kValueSize": operands.value.shape[-1],
         "kPlainScale": operands.scale is None and spec.scale > 1e-30,
+        "kHasLengths": any(one is not None for one in (operands.query_lengths, operands.key_lengths, operands.offsets)),
         "kHasSoftcap": spec.softcap is not None,
         "kHasBias": operands.bias is not None,
         "kHasAlibi": operands.alibi_slopes is not None,
@@ -79,7 +80,7 @@ def start_forward(target: str, architecture: int, spec: Spec, operands: Operands
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
         launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
     if launch.scratch:
-        launch.programs["plan"] = Program("common/plan.cu", architecture)
+        launch.programs["plan"] = Program.of("common/plan.cu", architecture, {"kHasLengths": False})
     return launch
 
 
@@ -93,5 +94,6 @@ def start_backward(target: str, architecture: int, spec: Spec, operands: Operand
 
     # Fixing what the row passes ignore lets many calls share one compilation.
     ignored = dict.fromkeys(("kHasSoftcap", "kHasAlibi", "kHasMask", "kHasSegments", "kHasDropout"), False)
+    ignored["kHasLengths"] = True
     launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
     return launch

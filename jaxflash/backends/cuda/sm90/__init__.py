@@ -1,34 +1,41 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
 from jaxflash.backends.cuda import passes, sm80
-from jaxflash.backends.cuda.compiler import Constant, Program
+from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.passes import Sizes, round_up
-from jaxflash.backends.cuda.sm90 import order, tiles, wgmma
+from jaxflash.backends.cuda.sm90 import band, order, program, tiles
 from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles, Traits
 from jaxflash.spec import Operands, Spec, Wanted
 
-# Three consumers leave the producer no more.
-_PRODUCER_REGISTERS_OF_THREE = 32
+_MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of consumers
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
     traits = Traits.of(spec, operands)
     chosen = tiles.forward(traits)
-    return f"sm90_{'band' if traits.window is not None else 'general'}_{64 * chosen.consumers}x{chosen.keys}"
+    return f"sm90_{'band' if chosen.band_keys else 'general'}_{64 * chosen.consumers}x{chosen.keys}"
 
 
 def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTiles | None = None) -> Launch:
     traits = Traits.of(spec, operands)
     chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
     launch = passes.start_forward("jaxflash_sm90_forward", architecture, spec, operands)
-    _add_query_major(launch, "forward", "sm90/forward.cu", spec, operands, chosen, kTakeTurns=chosen.take_turns)
+    if chosen.band_keys:
+        _add_query_major(launch, "forward", "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys)
+    else:
+        _add_query_major(launch, "forward", "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
     return launch
 
 
 def backward(
     spec: Spec, operands: Operands, architecture: int, wanted: Wanted, chosen: BackwardTiles | None = None
 ) -> Launch:
+    if chosen is None and (geometry := band.geometry(spec, operands, wanted)):
+        launch = passes.start_forward("jaxflash_sm90_backward", architecture, spec, operands)
+        band.add_backward(launch, spec, operands, geometry)
+        return launch
+
     traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
     chosen = chosen or tiles.backward(traits, wanted, spec.reproducible)
     launch = passes.start_backward("jaxflash_sm90_backward", architecture, spec, operands, wanted)
@@ -45,7 +52,7 @@ def backward(
         _add_query_major(
             launch,
             "queries",
-            "sm90/backward_queries.cu",
+            "backward_queries",
             spec,
             operands,
             tiles.fit_query_tiles(chosen.queries, traits, backward=True),
@@ -73,7 +80,7 @@ def _add_query_major(
     launch: Launch, role: str, source: str, spec: Spec, operands: Operands, chosen: QueryTiles, **constants: Constant
 ) -> None:
     traits = Traits.of(spec, operands)
-    constants |= {"kKeyTile": chosen.keys, "kBiasStages": tiles.bias_stages(traits)}
+    constants |= {"kKeyTile": chosen.keys, "kBiasStages": traits.stages_bias * chosen.bias_stages}
     _add(launch, role, source, spec, operands, chosen, chosen.keys, order.query_major(spec, operands, traits, chosen), constants)
 
 
@@ -93,7 +100,7 @@ def _add_key_major(
         "kWantKey": key,
         "kWantValue": value,
     }
-    _add(launch, role, "sm90/backward_keys.cu", spec, operands, chosen, chosen.queries, ordered, constants)
+    _add(launch, role, "backward_keys", spec, operands, chosen, chosen.queries, ordered, constants)
     if ordered.splits > 1:
         rows = sizes.keys * (ordered.splits if spec.reproducible else 1)
         if key:
@@ -114,16 +121,19 @@ def _add(
     constants: dict[str, Constant],
 ) -> None:
     traits = Traits.of(spec, operands)
-    constants = constants | passes.constants(spec, operands)
-    constants |= {
-        "kConsumers": chosen.consumers,
-        "kQueryStages": chosen.query_stages,
-        "kKeyStages": chosen.key_stages,
-        "kProducerRegisters": _PRODUCER_REGISTERS_OF_THREE if chosen.consumers > 2 else chosen.producer_registers,
-    }
-    widths = (64, tile, round_up(traits.head_size, 16), round_up(traits.value_size, 16))
-    instructions = wgmma.instructions(str(constants["Element"]), widths)
-    launch.programs[role] = Program.of(source, launch.architecture, constants, wgmma_instructions=instructions)
+    band_keys = int(constants.get("kBandKeys", 0))
+    launch.programs[role] = program.of(
+        source,
+        launch.architecture,
+        spec,
+        operands,
+        (tile, band_keys, band_keys // 2) if band_keys else (tile,),
+        kConsumers=chosen.consumers,
+        kQueryStages=chosen.query_stages,
+        kKeyStages=chosen.key_stages,
+        kProducerRegisters=min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers]),
+        **constants,
+    )
 
     settings = ordered._asdict() | {
         "consumers": chosen.consumers,

@@ -11,7 +11,7 @@ from jaxflash.backends.cuda.passes import Sizes, ceil_div
 from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles, Traits
 from jaxflash.spec import MAX_WINDOW, Operands, Spec
 
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132
 _L2_BUDGET = 16 * 2**20
 _ALL_UNITS = 2**30
 _MOST_SIMULATED_JOBS = 2**17
@@ -28,6 +28,11 @@ class Order(NamedTuple):
     batch_inner: bool = False
     splits: int = 1  # of the key kernel, as is the next
     heads_inner: bool = False
+
+
+def local_units(spec: Spec, sizes: Sizes) -> int:
+    """The batch entries times KV heads that one device is likely to get."""
+    return max(1, sizes.batch * sizes.kv_heads // spec.devices)
 
 
 def _is_irregular(operands: Operands) -> bool:
@@ -53,7 +58,7 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
     # The counter would be the forward pass's only scratch, so blocks are balanced ahead of time where lengths allow.
     tokens = tiles.consumers * (64 // traits.packed_heads)
     costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
-    units = max(1, sizes.batch * sizes.kv_heads // spec.devices) * packs
+    units = local_units(spec, sizes) * packs
     if units * len(costs) > _MOST_SIMULATED_JOBS:
         return Order(section, counted=True)
     candidates = sorted({min(section * halves // 2, units) for halves in (2, 3, 4, 5, 6, 8)})
@@ -65,7 +70,7 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
     sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
     steps = _reach(sizes.keys, sizes.queries, 64 * tiles.consumers, -spec.offset, spec.right, spec.left)
     steps = steps * sizes.group / 64
-    units = max(1, sizes.batch * sizes.kv_heads // spec.devices)
+    units = local_units(spec, sizes)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None
     can_pair = long_walks and not counted and steps[0] > 2 * steps[-1]
@@ -80,7 +85,7 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         return drift * _makespan(costs, units * splits, _ALL_UNITS)
 
     splits, paired = 1, can_pair
-    if units * len(steps) < 16 * _MULTIPROCESSORS:
+    if units * len(steps) < 16 * MULTIPROCESSORS:
         splits, paired = min(((n, pair) for n in (1, 2, 3, 4, 6, 8, 16) for pair in {False, can_pair}), key=cost)
     if _shares_bias_across_batch(operands, traits, sizes):
         return Order(sizes.batch, counted, paired, batch_inner=True, splits=splits)
@@ -104,9 +109,9 @@ def _makespan(costs: np.ndarray, units: int, section: int) -> float:
     """The busiest block's share of unpaired jobs, when every unit has tiles of these costs."""
     members = np.diff([*range(0, units, section), units])
     jobs = np.concatenate([np.repeat(costs[:: (-1) ** after], n) for after, n in enumerate(members[::-1])][::-1])
-    rounds = np.pad(jobs, (0, -len(jobs) % _MULTIPROCESSORS)).reshape(-1, _MULTIPROCESSORS)
+    rounds = np.pad(jobs, (0, -len(jobs) % MULTIPROCESSORS)).reshape(-1, MULTIPROCESSORS)
     return float((rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max())
 
 
 def _paired_makespan(costs: np.ndarray, units: int) -> float:
-    return ceil_div(units * ceil_div(len(costs), 2), _MULTIPROCESSORS) * float((costs + costs[::-1]).max())
+    return ceil_div(units * ceil_div(len(costs), 2), MULTIPROCESSORS) * float((costs + costs[::-1]).max())

@@ -18,6 +18,8 @@ class QueryTiles:
     keys: int
     query_stages: int = 2
     key_stages: int = 4  # at most: see `fit`
+    bias_stages: int = 2
+    band_keys: int = 0  # forward only: how many of the keys one consumer takes, if one tile holds the whole window
     take_turns: bool = True  # forward only
     writes_stats: bool = False  # dQ only
     producer_registers: int = 40
@@ -52,6 +54,7 @@ class Traits(NamedTuple):
     packed_heads: int
     window: int | None  # the keys that one query can see, if few
     short: bool  # whether a query sees so few keys that starting and finishing it matter
+    offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
     light: bool  # whether the options leave the registers to the products
@@ -60,7 +63,7 @@ class Traits(NamedTuple):
     def of(cls, spec: Spec, operands: Operands) -> "Traits":
         sizes, bias = Sizes.of(spec, operands), operands.bias
         window = None if spec.left is None or spec.right is None else spec.left + spec.right + 1
-        if window is not None and window > _NARROW_WINDOW:
+        if window is not None and not 0 < window <= _NARROW_WINDOW:
             window = None
         stages_bias = (
             bias is not None
@@ -73,8 +76,9 @@ class Traits(NamedTuple):
         heavy = (bias, operands.mask, operands.alibi_slopes, operands.scale, operands.dropout_seeds, spec.softcap)
         packed = 1 if stages_bias else _packed_heads(sizes.group, window is not None)
         short = sizes.keys <= _SHORT_KEYS or spec.left is not None or operands.query_segments is not None
+        per_query = operands.offsets is not None and operands.offsets.shape[-1] > 1
         light = all(option is None for option in heavy)
-        return cls(sizes.head_size, sizes.value_size, packed, window, short, bias is not None, stages_bias, light)
+        return cls(sizes.head_size, sizes.value_size, packed, window, short, per_query, bias is not None, stages_bias, light)
 
     @property
     def size(self) -> int:
@@ -94,19 +98,36 @@ def _packed_heads(group: int, narrow: bool) -> int:
 def _band_tile(traits: Traits, consumers: int, widest: int) -> int:
     """The key tile that covers a narrow window's band in the fewest steps, with the least to spare."""
     assert traits.window is not None
-    band = round_up(traits.window - 1, 8) + round_up(consumers * (64 // traits.packed_heads), 8)
+    band = traits.window - 1 + consumers * (64 // traits.packed_heads)
     return round_up(ceil_div(band, ceil_div(band, widest)), 16)
+
+
+def _band(traits: Traits) -> QueryTiles | None:
+    """The tiles of the narrow-window kernel, with as many consumers as registers allow."""
+    if traits.window is None or traits.offsets_per_query or traits.size > 128:
+        return None
+    tokens = 64 // traits.packed_heads
+    own = round_up(traits.window - 1 + tokens + 7, 16)  # a consumer's keys start on a multiple of eight
+    for consumers, widest in ((4, 144), (3, 224), (2, 256)) if traits.size == 64 else ((3, 160), (2, 256)):
+        keys = max(own, round_up(traits.window - 1 + consumers * tokens, 16))
+        for query_stages in (3, 2):
+            tiles = QueryTiles(consumers, keys, query_stages, band_keys=own)
+            if own <= widest and keys <= 256 and fit_query_tiles(tiles, traits, backward=False).key_stages >= 2:
+                return tiles
+    return None
 
 
 def forward(traits: Traits) -> QueryTiles:
     size = traits.size
     if not traits.light:
         if traits.stages_bias and size == 64:
-            return QueryTiles(2, 128)
+            return QueryTiles(2, 128, take_turns=False)
         return QueryTiles(2, 64, query_stages=2 if size <= 128 else 1)
+    if band := _band(traits):
+        return band
     if traits.window is not None and size <= 128:
-        consumers, widest = (2, 176)
-        return QueryTiles(consumers, _band_tile(traits, consumers, widest), take_turns=False)
+        consumers = 4 if size == 64 else 3
+        return QueryTiles(consumers, _band_tile(traits, consumers, 64), take_turns=False)
     return {
         64: QueryTiles(4, 64, take_turns=False) if traits.short else QueryTiles(3, 128, take_turns=False),
         128: QueryTiles(3, 64),
@@ -141,16 +162,12 @@ def _tile_bytes(rows: int, columns: int) -> int:
     return rows * round_up(columns, 64) * 2
 
 
-def bias_stages(traits: Traits) -> int:
-    return 2 if traits.stages_bias else 0
-
-
 def fit_query_tiles(tiles: QueryTiles, traits: Traits, backward: bool) -> QueryTiles:
     """Drops the stages that shared memory has no room for."""
     query, out = _tile_bytes(64, traits.head_size), _tile_bytes(64, traits.value_size)
     rows = query + out * (1 + tiles.writes_stats) if backward else max(query, out)
     fixed = tiles.query_stages * tiles.consumers * rows + _CONTROL_BYTES
-    fixed += bias_stages(traits) * _tile_bytes(64 * tiles.consumers, tiles.keys)
+    fixed += traits.stages_bias * tiles.bias_stages * _tile_bytes(64 * tiles.consumers, tiles.keys)
     stage = _tile_bytes(tiles.keys, traits.head_size) + _tile_bytes(tiles.keys, traits.value_size)
     return replace(tiles, key_stages=min(tiles.key_stages, (_SHARED_BYTES - fixed) // stage))
 

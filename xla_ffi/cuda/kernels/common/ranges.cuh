@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/params.h"
+#include "config.h"
 #include "ptx/numbers.cuh"
 
 namespace jaxflash::cuda {
@@ -20,8 +21,13 @@ DEVICE int capacity(const Params& p) {
 }
 
 template <Side kSide>
+DEVICE const int* lengths_of(const Params& p) {
+  return !kHasLengths ? nullptr : kSide == Side::kQuery ? p.query_lengths : p.key_lengths;
+}
+
+template <Side kSide>
 DEVICE int length(const Params& p, int batch) {
-  const int* lengths = kSide == Side::kQuery ? p.query_lengths : p.key_lengths;
+  const int* lengths = lengths_of<kSide>(p);
   return lengths ? clamp(lengths[batch], 0, capacity<kSide>(p)) : capacity<kSide>(p);
 }
 
@@ -31,7 +37,7 @@ DEVICE const int* segment_ids(const Params& p, int batch) {
 }
 
 DEVICE int offset_at(const Params& p, i64 index) {
-  if (!p.offsets) return p.offset;
+  if (!kHasLengths || !p.offsets) return p.offset;
   return clamp(p.offset + clamp(p.offsets[index], -2 * kMaxOffset, 2 * kMaxOffset), -kMaxOffset, kMaxOffset);
 }
 

@@ -15,11 +15,11 @@ struct RowStats {
 
   // `query` may be in the padding. `out_dot` is its sum(dO * O), which counts only inside the length.
   DEVICE static RowStats of(const Params& p, int batch, int query, int head, float out_dot) {
-    if (query >= p.queries) return {infinity(), 0, 0};
-    const i64 row = row_index(p, batch, query, head);
+    const i64 row = row_index(p, batch, min(query, p.queries - 1), head);
     const float lse = p.lse[row], max = kHasBias ? p.row_max[row] : 0, d_lse = p.d_lse ? p.d_lse[row] : 0;
-    if (lse == -infinity()) return {infinity(), 0, 0};
-    return {to_base2(lse), (query < length<Side::kQuery>(p, batch) ? out_dot : 0) - d_lse, max};
+    const float delta = (query < length<Side::kQuery>(p, batch) ? out_dot : 0) - d_lse;
+    const bool empty = (query >= p.queries) | (lse == -infinity());
+    return {empty ? infinity() : to_base2(lse), empty ? 0 : delta, empty ? 0 : max};
   }
 
   DEVICE static i64 index(const Params& p, int batch, int head, int query) {
@@ -35,6 +35,9 @@ struct RowStats {
     p.stat_delta[index] = delta;
     if constexpr (kHasBias) p.stat_max[index] = max;
   }
+
+  // The softmax weight of the sink.
+  DEVICE float sink_weight(float sink) const { return fast_exp2(to_base2(sink - max) - lse); }
 
   // The softmax weight of a value from Line::score.
   DEVICE float weight(const Params& p, float score) const {
@@ -65,7 +68,7 @@ DEVICE void sum_head_gradients(const Params& p, i64 head) {
   const auto four = [&](const float* stat, int query) {
     return *reinterpret_cast<const float4*>(stat + head * p.padded_queries + query);
   };
-  const auto share = [&](float lse, float delta, float max) { return fast_exp2(to_base2(sink - max) - lse) * delta; };
+  const auto share = [&](float lse, float delta, float max) { return RowStats{lse, delta, max}.sink_weight(sink) * delta; };
   float d_sink = 0, d_scale = 0;
 #pragma unroll kUnroll
   for (int query = 4 * lane_index(); p.d_sinks && query < p.padded_queries; query += 128) {
@@ -79,11 +82,7 @@ DEVICE void sum_head_gradients(const Params& p, i64 head) {
     for (int query = lane_index(); p.d_scales && query < p.queries; query += 32)
       d_scale += p.stat_d_scale[head * p.padded_queries + query];
   }
-#pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) {
-    d_sink += __shfl_xor_sync(kAllLanes, d_sink, lanes);
-    d_scale += __shfl_xor_sync(kAllLanes, d_scale, lanes);
-  }
+  d_sink = warp_sum(d_sink), d_scale = warp_sum(d_scale);
   if (lane_index() != 0) return;
   if (p.d_sinks) p.d_sinks[head] = d_sink;
   if (p.d_scales) p.d_scales[head] = d_scale * p.scale;

@@ -72,14 +72,14 @@ struct Softmax {
   }
 
   DEVICE static RowResult finish(const Params& p, float reference, float sum, float sink) {
-    if (sum == 0) return {0, sink, 0};
     const float sink_units = kPlainScores ? sink * kLog2E : sink;
     const float top = fmaxf(reference, sink_units), shrink = exp_of_units(reference - top);
     const float total = sum * shrink + exp_of_units(sink_units - top);
     const float factor = __fdividef(kHasDropout ? shrink * p.keep_scale : shrink, total);
     const float log_total = kSame<Element, float> ? logf(total) : __logf(total);
-    if constexpr (kHasBias) return {factor, log_total, top};
-    return {factor, (kPlainScores ? top * kLn2 : top) + log_total, 0};
+    const float lse = kHasBias ? log_total : (kPlainScores ? top * kLn2 : top) + log_total;
+    const bool empty = sum == 0;
+    return {empty ? 0 : factor, empty ? sink : lse, kHasBias && !empty ? top : 0};
   }
 
   DEVICE static float exp_of_units(float difference) {

@@ -17,6 +17,11 @@ DEVICE void load_box(u32 to, const void* map, Coordinates at, Barrier& done) {
       : "memory");
 }
 
+DEVICE void prefetch_box(const void* map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map), "r"(at.x[0]),
+               "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(at.x[4]));
+}
+
 DEVICE void store_box(const void* map, Coordinates at, u32 from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(map),
                "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(at.x[4]), "r"(from)
@@ -45,6 +50,12 @@ DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.
 // The reverse of load_matrices.
 DEVICE void store_matrices(u32 address, const u32* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+DEVICE void store_matrices_transposed(u32 address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }

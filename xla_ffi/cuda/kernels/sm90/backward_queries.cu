@@ -34,21 +34,7 @@ struct Rows {
 DEVICE void find_stats(const QueryWalk<Rows>& walk, RowStats (&stats)[2]) {
   const Params& p = walk.p;
   float dots[2] = {};
-  if constexpr (kWritesStats) {
-#pragma unroll
-    for (int step = 0; step < kValueWidth / 16; step += 2) {
-      u32 d_out[8] = {}, out[8] = {};
-#pragma unroll
-      for (int half = 0; half < 2 && step + half < kValueWidth / 16; ++half) {
-        walk.rows().outs[0].read(d_out + 4 * half, step + half);
-        walk.rows().outs[Rows::kOutTiles - 1].read(out + 4 * half, step + half);
-      }
-#pragma unroll
-      for (int r = 0; r < 2; ++r)
-        dots[r] += vector_dot({d_out[r], d_out[r + 2], d_out[r + 4], d_out[r + 6]},
-                              {out[r], out[r + 2], out[r + 4], out[r + 6]});
-    }
-  }
+  if constexpr (kWritesStats) add_row_dots(dots, walk.rows().outs[0], walk.rows().outs[Rows::kOutTiles - 1], 0);
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     const auto [batch, token, head] = walk.row(index);
@@ -169,13 +155,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_queries(const __grid_constant__ Params p,
                                                                            const __grid_constant__ QueryMajor plan) {
-  extern __shared__ QueryMajorShared<Rows> shared[];
-  shared->init();
-  split_roles(
-      [&](int warp) {
-        if (warp == 0) produce_query_major(p, plan, *shared);
-      },
-      [&](int consumer) { consume(p, plan, *shared, consumer); });
+  run_query_major<Rows, consume>(p, plan);
 }
 
 }  // namespace jaxflash::cuda

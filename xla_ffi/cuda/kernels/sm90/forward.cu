@@ -2,22 +2,9 @@
 //
 // A consumer alternates between two phases: the products for the next scores and the previous weights, and softmax.
 // While one consumer is in its products, the others are in softmax.
-#include "sm90/query_major.cuh"
+#include "sm90/forward_rows.cuh"
 
 namespace jaxflash::cuda {
-
-using QueryTile = Tile<64, kHeadWidth>;
-using OutTile = Tile<64, kValueWidth>;
-
-union Rows {
-  static constexpr int kLoadedSlabs = QueryTile::kSlabs;
-  QueryTile query;
-  OutTile out;
-
-  DEVICE static void prefetch(const Params&, int, int, int, int) {}
-  DEVICE void load(const QueryMajor& plan, Coordinates at, Barrier& done) { query.load(plan.query, at, done); }
-  DEVICE OutTile& result() { return out; }
-};
 
 // A token that goes round the consumers, so that they issue their products one after another.
 struct Turns {
@@ -116,27 +103,13 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
 #pragma unroll 1
     for (int tile = walk.end; tile < walk.tiles; ++tile) turns.pass(tile), walk.skip();
 
-    float factors[2];
-#pragma unroll
-    for (int index = 0; index < 2; ++index) {
-      const auto [batch, token, head] = walk.row(index);
-      const RowResult result = softmax.finish(p, index, sink_of(p, batch, head));
-      factors[index] = result.factor;
-      if (token < p.queries && lane_index() % 4 == 0) store_residuals(p, row_index(p, batch, token, head), result);
-    }
-    walk.store(out, factors);
+    finish_rows(walk, softmax, out);
   }
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ Params p,
                                                                   const __grid_constant__ QueryMajor plan) {
-  extern __shared__ QueryMajorShared<Rows> shared[];
-  shared->init();
-  split_roles(
-      [&](int warp) {
-        if (warp == 0) produce_query_major(p, plan, *shared);
-      },
-      [&](int consumer) { consume(p, plan, *shared, consumer); });
+  run_query_major<Rows, consume>(p, plan);
 }
 
 }  // namespace jaxflash::cuda

@@ -45,4 +45,12 @@ struct KeyMajor {
   int slots;                         // 1, or one for each split where the order of sums must be fixed
 };
 
+// For the backward kernel of narrow windows, which gives a block one run of tokens.
+struct Band {
+  TensorMap query, key, value, out, d_out;
+  int runs;  // of each batch entry and KV head
+  int run_steps, longer_runs;  // the first runs have one step more
+  float* seams;          // the sums that runs have in common
+};
+
 }  // namespace jaxflash::cuda

@@ -58,7 +58,7 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
     const int batch = assigned.batch, head = assigned.part * plan.packed_heads.value;
     const int token = (plan.schedule.tiles - 1 - assigned.rank) * tokens;
     const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, tokens);
-    const int begin = span.begin / 8 * 8;  // bias tiles start on 16 bytes
+    const int begin = kBiasStages ? span.begin / 8 * 8 : span.begin;  // bias tiles start on 16 bytes
     const int steps = ceil_div(span.end - begin, kKeyTile), first_key = begin + (steps - 1) * kKeyTile;
     const auto content = [&](int step) {
       const int key = first_key - step * kKeyTile;
@@ -148,7 +148,7 @@ struct QueryWalk {
   }
 
   // Waits for the next rows, and returns false if there are none.
-  DEVICE bool next() {
+  DEVICE bool await_rows() {
     shared.row_ring.await_full(item);
     tiles = uniform(work().tiles);
     if (tiles < 0) {
@@ -156,6 +156,12 @@ struct QueryWalk {
       return false;
     }
     first_key = uniform(work().first_key);
+    return true;
+  }
+
+  // Like `await_rows`, and finds what they can see.
+  DEVICE bool next() {
+    if (!await_rows()) return false;
     begin = 0, end = tiles;
     if (!kHasMask && tiles > 1) {
       const Span own = reach_of_tile<Side::kQuery, kHasSegments>(p, work().batch, first_token(), plan.warpgroup_tokens);
@@ -163,13 +169,17 @@ struct QueryWalk {
       begin = uniform(own.end ? tile_of(own.end - 1) : 0);
       end = uniform(own.end ? tile_of(own.begin) + 1 : 0);
     }
+    find_lines();
+    return true;
+  }
+
+  DEVICE void find_lines() {
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
       const auto [batch, token, head] = row(index);
       lines[index].set_token(p, batch, token);
       lines[index].set_head(p, batch, head);
     }
-    return true;
   }
 
   DEVICE KeyTile& keys(u32 which) const { return shared.keys[shared.key_ring.stage(which)]; }
@@ -259,5 +269,18 @@ struct QueryWalk {
     shared.row_ring.empty[shared.row_ring.stage(which)].arrive();
   }
 };
+
+// A kernel's whole body. Calls kConsume(p, plan, shared, consumer) in each consumer.
+template <typename Rows, auto kConsume>
+DEVICE void run_query_major(const Params& p, const QueryMajor& plan) {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  auto& shared = *reinterpret_cast<QueryMajorShared<Rows>*>(shared_bytes);
+  shared.init();
+  split_roles(
+      [&](int warp) {
+        if (warp == 0) produce_query_major(p, plan, shared);
+      },
+      [&](int consumer) { kConsume(p, plan, shared, consumer); });
+}
 
 }  // namespace jaxflash::cuda

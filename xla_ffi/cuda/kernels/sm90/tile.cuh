@@ -15,7 +15,7 @@ inline constexpr int kHeadWidth = round_up(kHeadSize, 16), kValueWidth = round_u
 // sm90_maps.cc explains the axes.
 template <Side kSide>
 DEVICE Coordinates token_box(const Params& p, int batch, int head, int token) {
-  if (!(kSide == Side::kQuery ? p.query_lengths : p.key_lengths)) return {0, head, token, 0, batch};
+  if (!lengths_of<kSide>(p)) return {0, head, token, 0, batch};
   const int tokens = length<kSide>(p, batch);
   return {0, head, kCutAxis - tokens + token, batch * capacity<kSide>(p) + tokens, kCutAxis};
 }
@@ -31,9 +31,14 @@ struct alignas(1024) Tile {
 
   DEVICE u32 address(int row = 0, int slab = 0) const { return shared_address(this) + slab * kSlabBytes + row * 128; }
 
-  DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done, int first_row = 0) {
+  DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(first_row, slab), &map, at, done);
+    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(0, slab), &map, at, done);
+  }
+
+  DEVICE static void prefetch(const TensorMap& map, Coordinates at) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) prefetch_box(&map, at);
   }
 
   DEVICE void store(const TensorMap& map, Coordinates at) const {
@@ -53,8 +58,11 @@ struct alignas(1024) Tile {
 
   // Like `read`, of the transpose: this warp's 16 of a slab's columns, at rows 16 * step.
   DEVICE void read_transposed(u32* pairs, int step, int slab) const {
-    const int lane = lane_index(), chunk = 2 * warp_in_warpgroup() + lane / 8 % 2;
-    load_matrices_transposed(pairs, address(16 * step + lane / 16 * 8 + lane % 8, slab) + (chunk ^ lane % 8) * 16);
+    load_matrices_transposed(pairs, own_columns(slab, step));
+  }
+
+  DEVICE void write_transposed(const u32* pairs, int step, int slab) {
+    store_matrices_transposed(own_columns(slab, step), pairs);
   }
 
   // Descriptor offsets of the 16 columns, or the 16 rows, that a product sums over in one step.
@@ -68,7 +76,40 @@ struct alignas(1024) Tile {
     const u32 first_chunk = (16 * warp_in_warpgroup() + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
     return address(first_row, step / 4) + (first_chunk ^ step % 4 * 32);
   }
+
+  DEVICE u32 own_columns(int slab, int step) const {
+    const int lane = lane_index(), chunk = 2 * warp_in_warpgroup() + lane / 8 % 2;
+    return address(16 * step + lane / 16 * 8 + lane % 8, slab) + (chunk ^ lane % 8) * 16;
+  }
 };
+
+// kRowCount rows of a tile, from a multiple of eight, as the right operand of a product.
+template <int kRowCount, typename T>
+struct RowsOf {
+  static constexpr int kRows = kRowCount, kColumns = T::kColumns;
+  const T& tile;
+  int first_row;
+
+  DEVICE static constexpr u32 columns_at(int step) { return T::columns_at(step); }
+  DEVICE static constexpr u32 rows_at(int step) { return T::rows_at(step); }
+  DEVICE u32 described() const { return tile.described(first_row); }
+};
+
+// This thread's share of the sums of a * b along its two rows, among the 64 from `first_row`.
+template <typename T>
+DEVICE void add_row_dots(float (&dots)[2], const T& a, const T& b, int first_row) {
+#pragma unroll
+  for (int step = 0; step < T::kColumns / 16; ++step) {
+    u32 left[4], right[4];
+    a.read(left, step, first_row);
+    b.read(right, step, first_row);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = unpack<Element>(left[i]), y = unpack<Element>(right[i]);
+      dots[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, dots[i % 2]));
+    }
+  }
+}
 
 // result = (64 rows of a) x transpose(b)
 template <typename A, typename B>
@@ -90,13 +131,28 @@ DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const u32 (&a)[
     wgmma<1, 0>(result, a + 4 * step, descriptor(right, B::columns_at(step)));
 }
 
-// result += a x b
+// result = a x b, or with kAdd result += a x b
+template <bool kAdd = false, typename B>
+DEVICE void multiply(float (&result)[B::kColumns / 2], const u32 (&a)[B::kRows / 4], const B& b) {
+  const u32 right = b.described();
+  wgmma<kAdd, 1>(result, a, descriptor(right, 0));
+#pragma unroll
+  for (int step = 1; step < B::kRows / 16; ++step)
+    wgmma<1, 1>(result, a + 4 * step, descriptor(right, B::rows_at(step)));
+}
+
 template <typename B>
 DEVICE void multiply_add(float (&result)[B::kColumns / 2], const u32 (&a)[B::kRows / 4], const B& b) {
-  const u32 right = b.described();
+  multiply<true>(result, a, b);
+}
+
+// result += transpose(the first kDepth rows of a) x transpose(the first kDepth columns of b)
+template <int kDepth, typename A, typename B>
+DEVICE void multiply_transposes_add(float (&result)[B::kRows / 2], const A& a, const B& b) {
+  const u32 left = a.described(), right = b.described();
 #pragma unroll
-  for (int step = 0; step < B::kRows / 16; ++step)
-    wgmma<1, 1>(result, a + 4 * step, descriptor(right, B::rows_at(step)));
+  for (int step = 0; step < ceil_div(kDepth, 16); ++step)
+    wgmma<1, 1, 0>(result, descriptor(left, A::rows_at(step)), descriptor(right, B::columns_at(step)));
 }
 
 // result = transpose(a slab of a) x (a slab of b)

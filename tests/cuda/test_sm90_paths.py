@@ -1,0 +1,58 @@
+"""Calls that reach each Hopper kernel and work order, against the oracle. The shared suite's shapes miss some."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from contract.calls import BF16, FP16, bias, dense, mask, segments
+from contract.cases import CAUSAL, WITH_LSE, attention, lengths
+from contract.checking import check
+
+BAND = {"local_window_size": (127, 0), "sinks": True}
+
+# fmt: off
+CASES = {
+    "band_runs": attention(1111, heads=(16, 2), **BAND, **WITH_LSE),
+    "band_group_of_3": attention(700, heads=(3, 1), **BAND, dtype=FP16),
+    "band_group_of_4_two_sided": attention(650, heads=(4, 1), local_window_size=(40, 70), d=48, dv=24),
+    "band_group_of_7": attention(777, heads=(7, 1), **BAND),
+    "band_group_of_11": attention(500, heads=(11, 1), local_window_size=(30, 0), sinks=True),
+    "band_group_of_16": attention(450, heads=(16, 1), **BAND),
+    "band_shorter_than_its_window": attention(90, heads=(8, 1), **BAND),
+    "band_of_one_key": attention(130, heads=(8, 1), local_window_size=0, sinks=True),
+    "band_lengths": attention(600, heads=(8, 1), batch=(3,), **BAND, **lengths([600, 301, 0], [420, 600, 7])),
+    "band_packed": attention(900, heads=(8, 1), **BAND, segment_ids=segments(5, padded=True)),
+    "band_offsets": attention(300, 500, heads=(8, 1), **BAND, query_offset=[190, -77]),
+    "band_ungrouped_head_128": attention(700, heads=(2, 2), d=128, **BAND),
+    "band_many_rounds": attention(300, heads=(32, 4), batch=(10,), **BAND),
+    "long_keys": attention(2300, heads=(2, 1), batch=(1,), **CAUSAL, sinks=True),
+    "many_rounds": attention(333, heads=(16, 16), batch=(7,), **CAUSAL),
+    "many_rounds_head_128": attention(333, heads=(12, 12), batch=(9,), d=128, **CAUSAL),
+    "many_rounds_head_256": attention(200, heads=(8, 8), batch=(9,), d=256, **CAUSAL),
+    "many_rounds_counted": attention(333, heads=(16, 8), batch=(7,), segment_ids=segments(3), mask=mask("b1ts", 0.5, 128)),
+    "staged_bias": attention(300, 328, heads=(12, 12), batch=(6,), bias=bias("1nts", BF16, hidden=0.1)),
+    "staged_bias_window": attention(400, 392, d=128, dtype=FP16, local_window_size=(99, 30), bias=bias("b1ts", FP16)),
+    "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264]), sinks=True),
+    "staged_bias_reproducible": attention(200, 264, d=96, bias=bias("11ts", BF16), reproducible=True, dropout_rate=0.1),
+}
+# fmt: on
+
+pytestmark = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.memcheck) if name.endswith(("lengths", "of_7")) else name for name in CASES],
+)
+def test_path(implementation, name):
+    check(CASES[name](), implementation)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, dtype, direction):
+    call = dense(200, 900, heads=(2, 1), dtype=dtype)
+    query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
+    query[..., 0] = 8
+    key[..., 0] = np.linspace(-60, 60, 900)[::direction, None]
+    check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
