@@ -63,17 +63,13 @@ QUICK = [
 
 
 def wide_spread():
-    """Every kernel, dtype and head size, plain and with options. The architectures and the options take turns."""
-    architectures = itertools.cycle(SHARED_KB)
-    some_options = itertools.cycle(
-        [OPTIONS, ("bias",), ("query_segments",), OPTIONS, ("dropout_seeds", "mask"), ("softcap",)]
-    )
+    """Every kernel, dtype and head size. The architectures and the options take turns, at different paces."""
     sizes = [(40, 40), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
-    for kernel, dtype in itertools.product(KERNELS, ("bf16", "f32", "highest")):
-        for size in sizes:
-            for options in ((), next(some_options)):
-                yield case(kernel, next(architectures), dtype, size, options, queries=2, marks=pytest.mark.slow)
-        next(some_options)
+    options = [(), OPTIONS, (), ("bias",), ("query_segments",), OPTIONS, ("dropout_seeds", "mask", "softcap")]
+    calls = itertools.product(KERNELS, ("bf16", "f32", "highest"), sizes)
+    turns = zip(calls, itertools.cycle(SHARED_KB), itertools.cycle(options), itertools.cycle((1, 2, 4, 8, 1, 2, 16, 1)))
+    for (kernel, dtype, size), architecture, chosen, queries in turns:
+        yield case(kernel, architecture, dtype, size, chosen, queries, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("kernel, architecture, dtype, sizes, options, queries", [*QUICK, *wide_spread()])

@@ -6,14 +6,24 @@
 namespace jaxflash::cuda {
 namespace {
 
-// Every block looks at every batch entry's length, which has to stay cheap.
-constexpr int64_t kMaxSplitBatch = 256;
+// From so many waves on, it does not matter how full the last one is.
+constexpr int64_t kManyWaves = 6;
 
-// How many splits the batch entries share: one wave of blocks, or zero if splitting gains nothing.
+// How many splits the batch entries share, or zero if splitting gains nothing.
 int Budget(const Launcher& launcher, const Params& p, int64_t blocks_per_split, int64_t wave) {
-  const int64_t wanted = std::max(wave / blocks_per_split, launcher.Setting("spare_splits") * p.batch);
-  const int64_t budget = std::min({wanted, launcher.Setting("split_room") * p.batch, int64_t{sm80::kMaxSplitBudget}});
-  return p.batch <= kMaxSplitBatch && budget >= 2 * p.batch ? budget : 0;
+  const int64_t room = launcher.Setting("split_room"), blocks = blocks_per_split * p.batch;
+  if (p.batch > launcher.Setting("max_split_batch") || room == 1) return 0;
+  int64_t budget = std::max<int64_t>(wave / blocks_per_split, p.batch);
+  // Half a wave can keep the memory busy. Unsplit, a smaller last one would leave it idle for as long as a block takes.
+  const auto ends_well = [&](int64_t all) { return all >= kManyWaves * wave || (all - 1) % wave >= wave / 2; };
+  for (int64_t each = 1; blocks > wave && each <= room; ++each) {
+    budget = each * p.batch;
+    if (ends_well(each * blocks)) break;
+  }
+  budget = std::min({budget, room * p.batch, int64_t{sm80::kMaxSplitBudget}});
+  // Where lengths differ, a long entry takes from the shares of the short ones.
+  const bool may_differ = p.batch > 1 && (p.query_lengths || p.key_lengths || p.offsets);
+  return budget >= 2 * p.batch || may_differ ? budget : 0;
 }
 
 void Merge(const Launcher& launcher, const ForwardProblem& problem, const Params& p, const sm80::Splits& splits) {
@@ -21,8 +31,8 @@ void Merge(const Launcher& launcher, const ForwardProblem& problem, const Params
   int across = 32;
   while (across > 2 && (32 / across * 4 < splits.budget / p.batch || 2 * across >= problem.value_size)) across /= 2;
   const int64_t warps = problem.batch * p.queries * p.heads * CeilDiv(problem.value_size, 4 * across);
-  launcher.Launch({"decode", "merge_splits", bool(launcher.Setting("early") & 1)}, CeilDiv(warps, sm80::kMergeWarps), 0,
-                  p, splits, across);
+  launcher.Launch({"decode", "merge_splits", /*starts_early=*/true}, CeilDiv(warps, sm80::kMergeWarps), 0, p, splits,
+                  across);
 }
 
 }  // namespace
@@ -35,16 +45,14 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
       .budget = Budget(launcher, p, blocks_per_split, tiles.wave),
       .most = static_cast<int>(launcher.Setting("max_splits")),
       .row_blocks = static_cast<int>(tiles.RowBlocks(p)),
-      .of_entry = launcher.Scratch<Span>(problem, "entry_splits"),
       .outputs = launcher.Scratch<float>(problem, "split_outputs"),
       .softmax = launcher.Scratch<float>(problem, "split_softmax"),
   };
   // An entry whose share rounds down to nothing still takes one split. At least one entry is not among those.
   const int64_t count =
       splits.budget ? std::min<int64_t>(splits.budget + p.batch - 1, problem.batch * splits.most) : p.batch;
-  launcher.Launch({"decode", "decode", bool(launcher.Setting("early") & 2)}, count * blocks_per_split,
-                  tiles.shared_bytes, p, splits);
-  if (splits.budget && launcher.Setting("early") < 4) Merge(launcher, problem, p, splits);
+  launcher.Launch({"decode", "decode"}, count * blocks_per_split, tiles.shared_bytes, p, splits);
+  if (splits.budget) Merge(launcher, problem, p, splits);
 }
 
 }  // namespace jaxflash::cuda

@@ -7,8 +7,9 @@ from jaxflash.spec import Operands, Spec
 MAX_QUERIES = 16
 
 _MIN_TILES = 2  # of keys, in one split
+_MAX_SPLIT_BATCH = 256  # every block looks at every entry's length, which has to stay cheap
 _UNSPLIT_TILES = 6  # so few take less time than a second kernel
-_SPARE_SPLITS = 2  # for each batch entry, so that a long one can take from the short ones however large the batch
+_LEAST_ROOM = 4  # splits for each batch entry, with which the handler can fill its last wave
 
 
 def serves(operands: Operands) -> bool:
@@ -34,13 +35,13 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
 
     # The handler knows the device and its share of the call, and may split less than there is room for.
     blocks = passes.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * passes.ceil_div(rows, tiles.queries)
-    spare = _SPARE_SPLITS if operands.key_lengths is not None or operands.offsets is not None else 0
-    room = min(max(passes.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), spare), most)
-    launch.settings |= {"early": 3, "max_splits": most, "spare_splits": spare, "split_room": room}
+    room = min(max(passes.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), _LEAST_ROOM), most)
+    if sizes.batch > _MAX_SPLIT_BATCH * spec.devices:
+        room = 1
+    launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": _MAX_SPLIT_BATCH}
     if room > 1:
         # Rounding up to one split may give an entry one more than its share.
         launch.scratch |= {
-            "entry_splits": 8,
             "split_outputs": (room + 1) * rows * sizes.value_size * 4,
             "split_softmax": (room + 1) * rows * 8,
         }

@@ -69,6 +69,7 @@ def _add_key_gradient(launch: Launch, spec: Spec, operands: Operands, wanted: Wa
     if wanted.query:
         launch.scratch["query_sum"] = sizes.group * sizes.padded_queries * head_width * 4
     if splits > 1:
-        rows = (splits if spec.reproducible else 1) * passes.round_up(sizes.keys, passes._STATS_PADDING)
+        padded_keys = sizes._replace(queries=sizes.keys).padded_queries
+        rows = (splits if spec.reproducible else 1) * padded_keys
         sums = {"key": head_width, "value": value_width}
         launch.scratch |= {f"{name}_sum": rows * width * 4 for name, width in sums.items() if getattr(wanted, name)}

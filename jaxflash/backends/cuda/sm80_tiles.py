@@ -57,6 +57,7 @@ TILES = {
         Tiles(128,  2,    False, 1,      4,    64,     32,  2),
         Tiles(256,  1,    False, 1,      2,    32,     32,  2),
         Tiles(128,  2,    False, 1,      2,    32,     32,  2),
+        Tiles(64,   1,    True,  3,      1,    16,     64,  3),
         Tiles(128,  1,    True,  3,      1,    16,     64,  2),
         Tiles(128,  1,    False, 2,      1,    16,     32,  2),
         Tiles(64,   2,    False, 2,      1,    16,     32,  2),

@@ -5,7 +5,8 @@
 
 namespace jaxflash::cuda {
 
-// A kernel that is launched with `Kernel::starts_early` calls this before it touches global memory.
+// A kernel that is launched with `Kernel::starts_early` calls this before it touches what the previous kernel
+// writes, or writes what that one reads.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

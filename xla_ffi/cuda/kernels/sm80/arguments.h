@@ -1,10 +1,6 @@
 // What the handlers decide and the portable kernels follow. The host and NVRTC both compile this file.
 #pragma once
 
-namespace jaxflash::cuda {
-struct Span;
-}
-
 namespace jaxflash::cuda::sm80 {
 
 inline constexpr int kRoundingWarps = 4;  // in a block of the kernels that round the sums
@@ -32,7 +28,6 @@ struct Splits {
   int budget;      // splits to share among the batch entries by their lengths; zero gives each exactly one
   int most;        // of one batch entry
   int row_blocks;  // blocks that hold one KV head's query rows
-  Span* of_entry;  // [batch]
   float* outputs;  // [splits, queries, heads, value size], not yet normalised
   float* softmax;  // [splits, queries, heads, 2]: the reference and the sum
 };

@@ -17,16 +17,16 @@ struct Entry {
   Span splits;  // counted over all batch entries
 };
 
-// Shares the budget among the batch entries, and finds whose a split is. Every warp works this out for itself, with a
-// lane for each entry, which is quicker than a kernel before this one would be.
-DEVICE Entry owner_of(const Params& p, const Splits& splits, int split) {
-  if (!splits.budget) return {split, {split, split + 1}};
+// Shares the budget among the batch entries, and finds the first that `is_sought`. Every warp works this out for
+// itself, with a lane for each entry, which is quicker than a kernel before this one would be.
+template <typename IsSought>
+DEVICE Entry find_entry(const Params& p, const Splits& splits, IsSought is_sought) {
   const auto share = [&](u32 tiles, u32 of_budget) {
     return clamp(min(of_budget, tiles / kMinSplitTiles), 1, splits.most);
   };
   if (p.batch == 1) {
-    const int count = share(tiles_of_entry(p, 0), splits.budget);
-    return {split >= count, {0, count}};
+    const Entry only{0, {0, share(tiles_of_entry(p, 0), splits.budget)}};
+    return is_sought(only) ? only : Entry{1};
   }
   u32 total = 0;
   for (int first = 0; first < p.batch; first += 32)
@@ -42,8 +42,8 @@ DEVICE Entry owner_of(const Params& p, const Splits& splits, int split) {
       if (lane_index() >= step) end += lower;
     }
     end += before;
-    if (const u32 later = __ballot_sync(kAllLanes, split < end)) {
-      const int lane = __ffs(later) - 1;
+    if (const u32 found = __ballot_sync(kAllLanes, is_sought(Entry{first + lane_index(), {end - count, end}}))) {
+      const int lane = __ffs(found) - 1;
       return {first + lane, {__shfl_sync(kAllLanes, end - count, lane), __shfl_sync(kAllLanes, end, lane)}};
     }
     before = __shfl_sync(kAllLanes, end, 31);
@@ -55,12 +55,12 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
   // Neighbouring blocks read the same tokens, whose KV heads are neighbours in memory.
   const u32 row_block = blockIdx.x % splits.row_blocks, kv_head = blockIdx.x / splits.row_blocks % p.kv_heads;
   const int split = blockIdx.x / splits.row_blocks / p.kv_heads;
-  await_previous_kernel();
-  if (splits.budget) let_next_kernel_start();
-  const Entry entry = owner_of(p, splits, split);
+  Entry entry{split, {split, split + 1}};
+  if (splits.budget) {
+    let_next_kernel_start();
+    entry = find_entry(p, splits, [&](const Entry& other) { return split < other.splits.end; });
+  }
   if (entry.batch >= p.batch) return;
-  if (splits.budget && split == entry.splits.begin && row_block + kv_head + thread_index() == 0)
-    splits.of_entry[entry.batch] = entry.splits;
 
   const QueryBlock block{entry.batch, int(kv_head), row_block * kQueries};
   const int count = entry.splits.end - entry.splits.begin;
@@ -83,18 +83,27 @@ struct Partial {
   float reference = Softmax::kNoReference, sum = 0;
   float4 out = {};
 
-  DEVICE void add(const Partial& other) {
-    const float top = fmaxf(reference, other.reference);
-    const float own = Softmax::exp_of_units(reference - top), theirs = Softmax::exp_of_units(other.reference - top);
-    const auto mix = [&](float a, float b) { return a * own + b * theirs; };
-    *this = {top,
-             mix(sum, other.sum),
-             {mix(out.x, other.out.x), mix(out.y, other.out.y), mix(out.z, other.out.z), mix(out.w, other.out.w)}};
+  // Takes a reference that is no lower than the present one.
+  DEVICE void raise_to(float top) {
+    const float shrink = Softmax::exp_of_units(reference - top);
+    *this = {top, sum * shrink, {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink}};
   }
 
-  DEVICE Partial of_lane_xor(int lanes) const {
-    const auto swap = [&](float x) { return __shfl_xor_sync(kAllLanes, x, lanes); };
-    return {swap(reference), swap(sum), {swap(out.x), swap(out.y), swap(out.z), swap(out.w)}};
+  // Takes in one with the same reference.
+  DEVICE void add(const Partial& other) {
+    sum += other.sum;
+    out = {out.x + other.out.x, out.y + other.out.y, out.z + other.out.z, out.w + other.out.w};
+  }
+
+  // Takes in those of all lanes that are a multiple of `across` away.
+  DEVICE void add_lanes(int across) {
+    float top = reference;
+    for (int lanes = across; lanes < 32; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
+    raise_to(top);
+    for (int lanes = across; lanes < 32; lanes *= 2) {
+      const auto swap = [&](float x) { return __shfl_xor_sync(kAllLanes, x, lanes); };
+      add({top, swap(sum), {swap(out.x), swap(out.y), swap(out.z), swap(out.w)}});
+    }
   }
 };
 
@@ -105,28 +114,35 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
   constexpr int kLoadsAtOnce = 8;
   const u32 warps_per_row = ceil_div(kValueSize, 4 * across), rows = p.queries * p.heads;
   const u32 warp = blockIdx.x * kMergeWarps + threadIdx.x / 32, row = warp / warps_per_row, batch = row / rows;
-  await_previous_kernel();
-  let_next_kernel_start();
   if (batch >= p.batch) return;
-  const Span own = splits.of_entry[batch];
+  const int column = 4 * (warp % warps_per_row * across + (lane_index() & (across - 1))), down = 32 / across;
+  const Span own = find_entry(p, splits, [&](const Entry& entry) { return entry.batch == batch; }).splits;
   const float sink = sink_of(p, batch, row % p.heads);
-  if (own.end - own.begin == 1) return;
+  const int own_first = own.begin + lane_index() / across;
 
-  const int column = 4 * (warp % warps_per_row * across + lane_index() % across), down = 32 / across;
+  // Even a warp with nothing to merge waits, or what follows could start before the splits have ended.
+  await_previous_kernel();
+  if (own.end - own.begin == 1) return;
   Partial total;
-  for (int first = own.begin + lane_index() / across; first < own.end; first += down * kLoadsAtOnce) {
+  for (int first = own_first; first < own.end && column < kValueSize; first += down * kLoadsAtOnce) {
     Partial partials[kLoadsAtOnce];
+    float top = total.reference;
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i) {
-      if (first + i * down >= own.end || column >= kValueSize) continue;
-      const i64 index = i64(first + i * down) * rows + row % rows;
+      const i64 index = i64(min(first + i * down, own.end - 1)) * rows + (row - batch * rows);
       const float2 state = reinterpret_cast<const float2*>(splits.softmax)[index];
       partials[i] = {state.x, state.y, *reinterpret_cast<const float4*>(splits.outputs + index * kValueSize + column)};
+      top = fmaxf(top, state.x);
     }
+    total.raise_to(top);
 #pragma unroll
-    for (const Partial& partial : partials) total.add(partial);
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      if (first + i * down >= own.end) partials[i].reference = -infinity();
+      partials[i].raise_to(top);
+      total.add(partials[i]);
+    }
   }
-  for (int lanes = across; lanes < 32; lanes *= 2) total.add(total.of_lane_xor(lanes));
+  total.add_lanes(across);
   if (lane_index() >= across || column >= kValueSize) return;
 
   const RowResult result = Softmax::finish(p, total.reference, total.sum, sink);

@@ -220,7 +220,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     if (PairGrid::has_piece()) {
 #pragma unroll
       for (int i = 0; i < 2 * kKeyStrips; ++i) lines.of_strip[i / 2][i % 2].set_head(p, batch, visit.head);
-#pragma unroll
+      constexpr int kUnroll = kQueriesAtOnce / 16;  // short steps are for calls that are short of registers
+#pragma unroll kUnroll
       for (int column = 0; column < PairGrid::kWidth; column += kQueriesAtOnce) {
         rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column, [&] {
           if (kStages == 2 && column == 0) fetch_next();
@@ -231,19 +232,16 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     }
     __syncthreads();
 
-    // The additions to dQ go first, so that they drain behind the other products, unless the stage is awaited.
-    const auto share_d_query = [&] {
-      Piece<kQueries, kHeadWidth> d_query;
-      d_query.add_product<true>(memory.d_dots, memory.keys);
-      d_query.add_to(sums.query, RowStats::index(p, batch, visit.head, visit.first));
-    };
-    if constexpr (kWantsQuery && kStages == 2) share_d_query();
     if constexpr (kWantsValue) gradients.d_value.add_product<false>(memory.weights, stage.d_out());
     if constexpr (kWantsKey) gradients.d_key.add_product<false>(memory.d_dots, stage.queries());
     if constexpr (kStages == 1) {
       __syncthreads();
       fetch_next();
-      if constexpr (kWantsQuery) share_d_query();
+    }
+    if constexpr (kWantsQuery) {
+      Piece<kQueries, kHeadWidth> d_query;
+      d_query.add_product<true>(memory.d_dots, memory.keys);
+      d_query.add_to(sums.query, RowStats::index(p, anew(batch), visit.head, visit.first));
     }
     await_copies();
   }

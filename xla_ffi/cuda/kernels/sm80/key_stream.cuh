@@ -26,14 +26,16 @@ class KeyStream {
         span_(reach_of_tile<Side::kQuery, kHasSegments>(p, block.batch, tokens_.begin, tokens_.end - tokens_.begin)),
         walk_((span_.begin / kKeys + split) * kKeys, splits * kKeys, span_.end) {
 #pragma unroll
-    for (int stage = 0; stage <= kStages; ++stage) ahead_[stage] = look_ahead();
+    for (int stage = 0; stage <= kAhead; ++stage) ahead_[stage] = look_ahead();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      fetch<kKeysLead>(ahead_[stage], stage);
+      // The branches also keep later addresses from being worked out before the first copy.
+      const bool exists = walk_.includes(ahead_[stage].step);
+      if (exists) fetch<kKeysLead>(ahead_[stage], stage);
       if (stage == 0) fetch_own();
       commit_copies();
       if (stage + 1 == kStages) break;
-      fetch<!kKeysLead>(ahead_[stage], stage);
+      if (exists) fetch<!kKeysLead>(ahead_[stage], stage);
       commit_copies();
     }
   }
@@ -51,14 +53,15 @@ class KeyStream {
 
   DEVICE void advance() {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) ahead_[stage] = ahead_[stage + 1];
-    ahead_[kStages] = look_ahead();
+    for (int stage = 0; stage < kAhead; ++stage) ahead_[stage] = ahead_[stage + 1];
+    ahead_[kAhead] = look_ahead();
     if constexpr (kStages > 1) stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
   }
 
  private:
   static constexpr int kKeysPerLane = ceil_div(kKeys, 32);
-  static_assert(kKeysPerLane <= 2);
+  static_assert(!kPaged || kKeysPerLane <= 2);
+  static constexpr int kAhead = kStages + kPaged;
 
   struct Ahead {
     Step step;
@@ -136,7 +139,7 @@ class KeyStream {
   const u32 memory_;
   const Span tokens_, span_;
   Walk walk_;
-  Ahead ahead_[kStages + 1];
+  Ahead ahead_[kAhead + 1];
   int stage_ = 0;
 };
 

@@ -47,20 +47,27 @@ DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& ri
 }
 
 // sums[m] += sum over k of left(m, k) * right(k, n), where all indices count in sixteens and kDepth does not.
+//
+// Float32 pieces do not depend on each other, so in one long stretch of code the compiler would start more of them than
+// the registers hold. A loop breaks up the long products, and a branch that is always taken the wide ones.
 template <Over kOver, int kDepth, int kStrips, int kValues, typename Left, typename Right>
 DEVICE void multiply(float (&sums)[kStrips][kValues], Left left, Right right) {
-  // Pieces do not depend on each other, so in one long stretch the compiler would start more than the registers hold.
   constexpr int kSteps = ceil_div(kDepth, 16), kUnroll = kOver == Over::kHead && kParts > 1 && kSteps > 4 ? 2 : kSteps;
+  constexpr int kColumns = kValues / 8, kStretch = kParts > 1 && kColumns > 4 ? 4 : kColumns;
 #pragma unroll kUnroll
   for (int k = 0; k < kSteps; ++k) {
     Operand lefts[kStrips];
 #pragma unroll
     for (int m = 0; m < kStrips; ++m) lefts[m] = left(m, k);
 #pragma unroll
-    for (int n = 0; n < kValues / 8; ++n) {
-      const Operand shared = right(k, n);
+    for (int first = 0; first < kColumns; first += kStretch) {
+      if (kStretch < kColumns && anew(gridDim.x) == 0) continue;
 #pragma unroll
-      for (int m = 0; m < kStrips; ++m) multiply_operands<kOver>(sums[m] + 8 * n, lefts[m], shared);
+      for (int n = first; n < first + kStretch && n < kColumns; ++n) {
+        const Operand shared = right(k, n);
+#pragma unroll
+        for (int m = 0; m < kStrips; ++m) multiply_operands<kOver>(sums[m] + 8 * n, lefts[m], shared);
+      }
     }
   }
 }

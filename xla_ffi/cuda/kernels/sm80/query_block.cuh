@@ -62,7 +62,7 @@ struct QueryBlock {
   template <int kSize, typename Whole>
   DEVICE void fetch(const Params& p, const Whole& tile, const void* array) const {
     const int present = length<Side::kQuery>(p, batch);
-    tile.template fetch<kSize>(static_cast<const Element*>(array) + row_index(p, batch, 0, 0) * kSize, kSize,
+    tile.template fetch<kSize>(static_cast<const Element*>(array) + row_index(p, anew(batch), 0, 0) * kSize, kSize,
                                [&](u32 index) {
                                  const QueryRow own = row(p, index);
                                  return Source{u32(own.token) * p.heads + own.head, own.token < present};

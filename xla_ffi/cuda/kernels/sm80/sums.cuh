@@ -71,19 +71,23 @@ struct Piece : WarpGrid<kRows, kColumns> {
   template <bool kTransposed, int kDepth, typename Left>
   DEVICE void add_product(const Left& left, const Tile<kDepth, kColumns>& right) {
     if (!Grid::has_piece()) return;
-    const auto columns = View<Tile<kDepth, kColumns>, Grid::kWidth>{right, 0, Grid::column()}.right();
-    if constexpr (kTransposed) {
-      multiply<Over::kTokens, kDepth>(values, View<Left, Grid::kHeight>{left, 0, Grid::row()}.left_transposed(),
-                                      columns);
-    } else {
-      multiply<Over::kTokens, kDepth>(values, View<Left>{left, Grid::row()}.left(), columns);
+    constexpr int kStretch = kParts == 1 ? kDepth : kDepth > 32 ? 32 : 16;  // see `multiply`
+#pragma unroll 1
+    for (u32 first = 0; first < kDepth; first += kStretch) {
+      const auto columns = View<Tile<kDepth, kColumns>, Grid::kWidth>{right, first, Grid::column()}.right();
+      if constexpr (kTransposed) {
+        const View<Left, Grid::kHeight> rows{left, first, Grid::row()};
+        multiply<Over::kTokens, kStretch>(values, rows.left_transposed(), columns);
+      } else {
+        multiply<Over::kTokens, kStretch>(values, View<Left, kStretch>{left, Grid::row(), first}.left(), columns);
+      }
     }
   }
 
   // `first` is the index of the first token among all of the sum's.
   DEVICE void add_to(float* sum, i64 first) const {
     if (!Grid::has_piece()) return;
-    float* corner = sum + first * kColumns + (Grid::row() * kColumns + place_in_strip(Grid::column() / 8));
+    float* corner = sum + first * kColumns + anew(Grid::row() * kColumns + place_in_strip(Grid::column() / 8));
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
 #pragma unroll
