@@ -127,8 +127,7 @@ def servable_part(call, implementation, function=None):
     with pytest.raises((ValueError, NotImplementedError), match=f"(?i){implementation}"):
         jax.jit(program(call, implementation, function)).lower(traced_inputs(call))
     wanted = tuple(name for name in call.wanted if f"d_{name}" not in refused)
-    d_lse = call.d_lse if wanted and "d_lse" not in refused else None
-    rest = dataclasses.replace(call, wanted=wanted, d_lse=d_lse)
+    rest = dataclasses.replace(call, wanted=wanted)
     return None if support.refused(implementation, rest) else rest
 
 

@@ -14,10 +14,8 @@ REFUSED = {
 
 
 def features(call):
-    """The names by which `REFUSED` knows a call: its function, arguments, dtype and gradients."""
-    found = {call.function, call.dtype.name, *call.arguments, *(f"d_{name}" for name in call.wanted)}
-    if call.d_lse is not None:
-        found.add("d_lse")
+    """The names by which `REFUSED` knows a call: its function, arguments and gradients."""
+    found = {call.function, *call.arguments, *(f"d_{name}" for name in call.wanted)}
     if call.wanted and call.arguments.get("reproducible"):
         found.add("reproducible_gradients")
     return found
