@@ -13,7 +13,7 @@ from jaxflash.spec import Operands, Spec, Wanted
 # The most shared memory that one block may have, from the CUDA programming guide.
 SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "highest": jnp.float32}
-OPTIONS = ("bias", "mask", "alibi_slopes", "scale", "dropout_seeds", "query_segments", "softcap")
+OPTIONS = ("bias", "mask", "alibi_slopes", "scale", "dropout_seeds", "query_segments", "key_lengths", "softcap")
 KERNELS = ("forward", "decode", "key_gradient", "query_gradient", "bias_gradient")
 
 
@@ -65,11 +65,23 @@ QUICK = [
 def wide_spread():
     """Every kernel, dtype and head size. The architectures and the options take turns, at different paces."""
     sizes = [(40, 40), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
-    options = [(), OPTIONS, (), ("bias",), ("query_segments",), OPTIONS, ("dropout_seeds", "mask", "softcap")]
+    options = [
+        (),
+        OPTIONS,
+        ("key_lengths",),
+        ("bias",),
+        ("query_segments",),
+        OPTIONS,
+        ("dropout_seeds", "mask", "softcap"),
+    ]
     calls = itertools.product(KERNELS, ("bf16", "f32", "highest"), sizes)
     turns = zip(calls, itertools.cycle(SHARED_KB), itertools.cycle(options), itertools.cycle((1, 2, 4, 8, 1, 2, 16, 1)))
     for (kernel, dtype, size), architecture, chosen, queries in turns:
         yield case(kernel, architecture, dtype, size, chosen, queries, marks=pytest.mark.slow)
+    # The largest tiles have the fewest registers to spare.
+    for kernel, architecture, size in itertools.product(("forward", "key_gradient"), (80, 90, 100), (64, 128)):
+        for chosen in (("key_lengths",), ("key_lengths", "query_segments")):
+            yield case(kernel, architecture, "f16", (size, size), chosen, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("kernel, architecture, dtype, sizes, options, queries", [*QUICK, *wide_spread()])

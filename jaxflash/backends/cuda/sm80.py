@@ -4,7 +4,7 @@ from jaxflash.backends.cuda import passes, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.spec import Operands, Spec, Wanted
 
-# A grid of fewer waves than this would wait for its longest blocks, so its tiles of keys are shared by several blocks.
+# A grid under this share of a wave would wait for its longest blocks, so several blocks then share a tile of keys.
 _WAVE_PERCENT = 175
 _MIN_STEPS = 8  # that are worth a block of their own
 _MIN_FUSED_QUERIES = 64  # with fewer, the float32 sum of dQ would be mostly padding

@@ -123,7 +123,7 @@ def add_kernel(
     tiles = next(
         tiles
         for tiles in TILES[kernel]
-        if max(widths) <= tiles.width and parts <= tiles.parts and is_plain >= tiles.plain
+        if max(widths) <= tiles.width and parts <= tiles.parts and (is_plain or not tiles.plain)
         if tiles.queries <= max_queries and resident(tiles) >= tiles.resident
     )
     constants |= {

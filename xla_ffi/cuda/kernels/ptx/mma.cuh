@@ -6,7 +6,7 @@
 
 namespace jaxflash::cuda {
 
-// Whether `store_matrices` and the vector forms of `atomic_add` exist.
+// Whether `store_matrices` and `atomic_add_four` exist.
 inline constexpr bool kSinceHopper = __CUDA_ARCH__ >= 900;
 
 // sum[16 x 8] += left[16 x 16] * right[16 x 8], in 4, 4 and 2 registers.
@@ -53,6 +53,11 @@ DEVICE void write_vector(u32 address, const u32* from) {
 
 DEVICE void write_word(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Needs kSinceHopper.
+DEVICE void atomic_add_four(float* to, const float* x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
 }
 
 }  // namespace jaxflash::cuda

@@ -72,14 +72,15 @@ struct Piece : WarpGrid<kRows, kColumns> {
   DEVICE void add_product(const Left& left, const Tile<kDepth, kColumns>& right) {
     if (!Grid::has_piece()) return;
     constexpr int kStretch = kParts == 1 ? kDepth : kDepth > 32 ? 32 : 16;  // see `multiply`
+    const u32 row = anew(Grid::row()), column = anew(Grid::column()), lane = anew(lane_index());
 #pragma unroll 1
     for (u32 first = 0; first < kDepth; first += kStretch) {
-      const auto columns = View<Tile<kDepth, kColumns>, Grid::kWidth>{right, first, Grid::column()}.right();
+      const auto columns = View<Tile<kDepth, kColumns>, Grid::kWidth>{right, first, column, lane}.right();
       if constexpr (kTransposed) {
-        const View<Left, Grid::kHeight> rows{left, first, Grid::row()};
+        const View<Left, Grid::kHeight> rows{left, first, row, lane};
         multiply<Over::kTokens, kStretch>(values, rows.left_transposed(), columns);
       } else {
-        multiply<Over::kTokens, kStretch>(values, View<Left, kStretch>{left, Grid::row(), first}.left(), columns);
+        multiply<Over::kTokens, kStretch>(values, View<Left, kStretch>{left, row, first, lane}.left(), columns);
       }
     }
   }
@@ -94,7 +95,7 @@ struct Piece : WarpGrid<kRows, kColumns> {
       for (int i = 0; i < Grid::kWidth / 2; i += 4) {
         float* to = corner + 16 * strip * kColumns + 32 * i;
         if constexpr (kSinceHopper) {
-          atomic_add(to, values[strip][i], values[strip][i + 1], values[strip][i + 2], values[strip][i + 3]);
+          atomic_add_four(to, values[strip] + i);
         } else {
 #pragma unroll
           for (int j = 0; j < 4; ++j) atomic_add(to + j * kValueDistance, values[strip][i + j]);

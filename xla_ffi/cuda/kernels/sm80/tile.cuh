@@ -103,7 +103,7 @@ struct Tile {
 template <typename Whole, int kWidth = 64>
 struct View {
   Whole tile;
-  u32 row = 0, column = 0;
+  u32 row = 0, column = 0, lane = lane_index();
 
   // As the left factor [m, k] or the right factor [k, n] of a product, or as their transposes.
   DEVICE auto left() const {
@@ -120,7 +120,6 @@ struct View {
   }
 
   DEVICE void store(int down, int across, const Operand& operand) const {
-    const u32 lane = lane_index();
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const u32 plane = part * Whole::kPartBytes;
@@ -150,7 +149,6 @@ struct View {
   // The four 8 x 8 quarters come down the tile first, or across it first.
   template <bool kDownFirst, bool kTransposed>
   DEVICE Operand load(int down, int across) const {
-    const u32 lane = lane_index();
     const u32 first = kDownFirst ? address(lane % 16, lane / 16, 16 * down, 2 * across)
                                  : address(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * down, 2 * across);
     Operand operand;
