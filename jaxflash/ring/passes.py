@@ -76,7 +76,8 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
     def kernel(pair: Pair, spec: Spec, call: Operands) -> Gradients:
         # The primitive drops whichever of these nothing reads.
         wanted = Wanted(sinks=call.sinks is not None, scale=call.scale is not None)
-        return primitives.backward(spec, call, *rows[pair.query], wanted)
+        row_outputs, row_cotangents = rows[pair.query]
+        return primitives.backward(spec, call, row_outputs, row_cotangents, wanted)
 
     def nothing(call: Operands) -> Gradients:
         return jax.tree.map(jnp.zeros_like, Gradients(*(getattr(call, name) for name in Gradients._fields)))
@@ -96,7 +97,8 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
         totals = _shift_key_gradients(ring, ring.sweep(hops, own_keys, visit, totals), -hops[-1])
     per_token = _join([(total.query, total.key, total.value) for total in totals], operands)
     sinks, scale = jax.tree.map(lambda *parts: sum(parts), *((total.sinks, total.scale) for total in totals))
-    return (Operands(*(array.astype(operands.query.dtype) for array in per_token), sinks=sinks, scale=scale),)
+    query, key, value = (array.astype(operands.query.dtype) for array in per_token)
+    return (Operands(query, key, value, sinks=sinks, scale=scale),)
 
 
 attend.defvjp(_forward, _backward)
@@ -164,7 +166,7 @@ def _split_operands(ring: Ring, operands: Operands) -> tuple[list[Operands], lis
 def _split(ring: Ring, tree: Any, operands: Operands) -> list[Any]:
     leaves, structure = jax.tree.flatten(tree)
     pieces = [jnp.split(leaf, ring.chunks, axis=operands.query.ndim - 3) for leaf in leaves]
-    return [structure.unflatten(chunk) for chunk in zip(*pieces, strict=True)]
+    return [jax.tree.unflatten(structure, chunk) for chunk in zip(*pieces, strict=True)]
 
 
 def _join(chunks: list[Any], operands: Operands) -> Any:

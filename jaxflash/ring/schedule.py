@@ -105,7 +105,7 @@ class Ring:
         unrolled, XLA would be free to fetch every block at once.
         """
 
-        def send_and_visit(carry: tuple[State, Tree], hop: jax.Array) -> tuple[tuple[State, Tree], None]:
+        def send_and_visit(carry: tuple[State, Tree], hop: Index) -> tuple[tuple[State, Tree], None]:
             state, block = carry
             next_block = self.shift(block, hops.step)
             return (visit(state, block, hop, hops[:-1]), next_block), None
