@@ -9,7 +9,8 @@ WORKERS ?= $(shell cores=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); ech
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 CUDA_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 # With no GPU the tests still compile the CUDA kernels.
-CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"))
+NVRTC ?= 13.*
+CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings==13.*" "nvidia-cuda-nvrtc==$(NVRTC)"))
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
@@ -69,7 +70,7 @@ notebooks: .venv/extra-notebooks ## run the tutorials, and save them with their 
 	  --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600 notebooks/*.ipynb
 
 test-gpu-memory: .venv/extra-test ## a sample of the suite under compute-sanitizer; needs an NVIDIA GPU
-	compute-sanitizer --target-processes all --error-exitcode 1 $(PYTEST) -m memcheck --backends cuda,cuda_sm80 tests/contract
+	compute-sanitizer --target-processes all --error-exitcode 1 $(PYTEST) -m memcheck --backends cuda,cuda_sm80 tests/contract tests/cuda
 
 clean: ## remove environments and build outputs
 	rm -rf .venv .venv-newest build dist

@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 from contract.calls import BF16, FP16, bias, dense, mask, segments
-from contract.cases import CAUSAL, WITH_LSE, attention, lengths
+from contract.cases import CAUSAL, WITH_LSE, attention, lengths, traced
 from contract.checking import check
 
 BAND = {"local_window_size": (127, 0), "sinks": True}
+BLOCKS = mask("b1ts", 0.5, 128)
 
 # fmt: off
 CASES = {
@@ -29,10 +30,19 @@ CASES = {
     "many_rounds": attention(333, heads=(16, 16), batch=(7,), **CAUSAL),
     "many_rounds_head_128": attention(333, heads=(12, 12), batch=(9,), d=128, **CAUSAL),
     "many_rounds_head_256": attention(200, heads=(8, 8), batch=(9,), d=256, **CAUSAL),
-    "many_rounds_counted": attention(333, heads=(16, 8), batch=(7,), segment_ids=segments(3), mask=mask("b1ts", 0.5, 128)),
+    "many_rounds_counted": attention(333, heads=(16, 8), batch=(7,), segment_ids=segments(3), mask=BLOCKS),
     "staged_bias": attention(300, 328, heads=(12, 12), batch=(6,), bias=bias("1nts", BF16, hidden=0.1)),
     "staged_bias_window": attention(400, 392, d=128, dtype=FP16, local_window_size=(99, 30), bias=bias("b1ts", FP16)),
-    "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264]), sinks=True),
+    "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264])),
+    "mask_beside_summed_dq": attention(300, 700, mask=BLOCKS),
+    "dropout_beside_summed_dq": attention(300, 700, dropout_rate=0.2, segment_ids=segments(2, pair=True)),
+    "scale_beside_summed_dq": attention(300, 700, scale=traced(-0.1), wanted=("query", "key", "value")),
+    "bias_beside_summed_dq": attention(600, heads=(4, 2), batch=(2, 3), **CAUSAL, bias=bias("nts", BF16), sinks=True),
+    "summed_dq_lengths": attention(700, d=96, batch=(3,), **CAUSAL, **lengths([700, 65, 333], [700, 700, 0])),
+    "summed_dq_head_128": attention(1100, heads=(6, 2), d=128, **CAUSAL, dtype=FP16, sinks=True),
+    "summed_dq_packed": attention(1300, heads=(8, 2), d=128, **CAUSAL, segment_ids=segments(4, padded=True)),
+    "summed_dq_many_rounds": attention(200, 600, heads=(16, 16), batch=(4,), d=128),
+    "summed_dq_paired": attention(520, heads=(11, 11), batch=(4,), **CAUSAL, wanted=("query", "key")),
     "staged_bias_reproducible": attention(200, 264, d=96, bias=bias("11ts", BF16), reproducible=True, dropout_rate=0.1),
 }
 # fmt: on

@@ -17,7 +17,8 @@ Divisor DivisorOf(int64_t value) {
 }
 
 // `parts` is the units of one batch entry, and `role`'s settings say how to order them.
-Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Problem& problem, int64_t parts, int64_t tiles) {
+Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Problem& problem, int64_t parts,
+                    int64_t tiles) {
   const int64_t batch = problem.batch;
   int* const claimed = launcher.Scratch<int>(problem, role + "_claimed");
   if (claimed) launcher.Zero(claimed, sizeof(int));
@@ -59,7 +60,7 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
   plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), tokens, heads);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), setting("_tile"));
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), setting("_tile"));
-  if (setting("_stages_bias")) plan.bias = BiasMap(params, problem.bias_layout.elements, 64 * consumers);
+  if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, 64 * consumers);
   if (params.d_out) {
     plan.out = TokenMap(QuerySide(problem, params.out, problem.value_size), tokens, heads);
     plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), tokens, heads);
@@ -68,23 +69,24 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
     plan.result = TokenMap({result, problem.batch, problem.queries, problem.heads, result_size, false}, tokens, heads);
   plan.schedule =
       ScheduleOf(launcher, kernel.role, problem, problem.heads / heads, CeilDiv(queries, consumers * tokens));
-  plan.packed_heads = DivisorOf(heads);
+  plan.packed_heads = heads;
+  plan.row_to_token = CeilDiv(1 << 16, heads);
   plan.group = DivisorOf(params.group);
   plan.warpgroup_tokens = tokens;
   LaunchPersistent(launcher, kernel, params, plan);
 }
 
-// Launches the dK and dV kernel for those of the two that `params` points to.
-void LaunchKeyMajor(const Launcher& launcher, const std::string& role, const Problem& problem, const Params& params,
-                    float* d_query_sums) {
+// Launches the dK and dV kernel.
+void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Params& params, float* d_query_sums) {
+  const std::string role = "keys";
   const auto setting = [&](const char* name) { return launcher.Setting(role + name); };
-  const int queries = setting("_tile"), keys = 64 * setting("_consumers"), splits = setting("_splits");
+  const int queries = setting("_tile"), keys = setting("_keys"), splits = setting("_splits");
   KeyMajor plan{};
   plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), queries);
   plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), queries);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
-  if (setting("_stages_bias")) plan.bias = BiasMap(params, problem.bias_layout.elements, queries);
+  if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, queries);
   plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads * splits, CeilDiv(problem.keys, keys));
   plan.splits = DivisorOf(splits);
   plan.heads_inner = setting("_heads_inner");
@@ -110,6 +112,27 @@ void LaunchKeyMajor(const Launcher& launcher, const std::string& role, const Pro
     if (side.sums)
       launcher.Launch({role, "finish_keys"}, CeilDiv(vectors, 256), 0, side.sums, plan.slots, side.gradient, vectors);
   }
+}
+
+void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {
+  constexpr int kQueries = 128;
+  const int keys = launcher.Setting("bias_keys");
+  BiasMajor plan{};
+  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), kQueries);
+  plan.d_out = TokenMap(QuerySide(problem, problem.d_out, problem.value_size), kQueries);
+  plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
+  plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
+  plan.bias = BiasMap(problem, problem.bias, kQueries);
+  plan.d_bias = BiasMap(problem, problem.d_bias, kQueries);
+  const Broadcast& layout = problem.bias_layout;
+  plan.planes = layout.head_stride ? problem.heads : 1;
+  for (const Broadcast::Axis& axis : layout.batch_axes) plan.planes *= axis.stride ? axis.size : 1;
+  const bool has_spare_copies = plan.planes * params.bias_strides.plane < layout.elements;
+  if (has_spare_copies) launcher.Zero(problem.d_bias, layout.elements * ByteWidth(problem.d_bias_dtype));
+  plan.sharers = problem.batch * problem.heads / plan.planes;
+  const int64_t tiles = plan.planes * CeilDiv(problem.queries, kQueries) * CeilDiv(problem.keys, keys);
+  launcher.Launch({"bias", "backward_bias"}, std::min<int64_t>(tiles, launcher.multiprocessors()), kSharedBytes, params,
+                  plan);
 }
 
 void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {
@@ -144,10 +167,12 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     params.stat_delta = params.stat_lse + problem.batch * problem.heads * params.padded_queries;
   }
   float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums");
-  if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, CeilDiv(problem.head_size, 64) * 64);
-  if (params.d_bias && problem.reproducible) {
+  if (launcher.Setting("prepares_rows"))
+    PrepareRows(launcher, params, d_query_sums, CeilDiv(problem.head_size, 64) * 64);
+  if (launcher.HasProgram("bias")) {
+    LaunchBiasMajor(launcher, problem, params);
+  } else if (params.d_bias && problem.reproducible) {
     BiasGradientSm80(launcher, problem, params);
-    params.d_bias = nullptr;
   } else if (params.d_bias) {
     launcher.Zero(params.d_bias, problem.bias_layout.elements * sizeof(float));
   }
@@ -155,16 +180,8 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     LaunchQueryMajor(launcher, {"queries", "backward_queries"}, problem, params, params.padded_queries, params.d_query,
                      problem.head_size);
   }
-
-  // Large heads leave registers for only one of dK and dV at a time.
-  if (launcher.HasProgram("values")) {
-    Params values = params;
-    values.d_key = values.d_sinks = values.d_scales = nullptr;
-    LaunchKeyMajor(launcher, "values", problem, values, nullptr);
-    params.d_value = nullptr;
-  }
   if (launcher.HasProgram("keys")) {
-    LaunchKeyMajor(launcher, "keys", problem, params, d_query_sums);
+    LaunchKeyMajor(launcher, problem, params, d_query_sums);
   } else {
     SumHeads(launcher, params);
   }

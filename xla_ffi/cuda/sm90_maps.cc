@@ -43,9 +43,9 @@ TensorMap TokenMap(const TokenArray& array, int box_tokens, int box_heads) {
                 {head_bytes, row_bytes, row_bytes, (int64_t{1} << 34) - row_bytes}, box);
 }
 
-TensorMap BiasMap(const Params& p, int64_t elements, int box_queries) {
-  const int64_t plane_bytes = p.bias_strides.plane * kElementBytes;
-  return Encode(p.bias, {p.keys, p.queries, elements / p.bias_strides.plane, 1, 1},
+TensorMap BiasMap(const Problem& p, const void* data, int box_queries) {
+  const int64_t plane = p.queries * p.keys, plane_bytes = plane * kElementBytes;
+  return Encode(data, {p.keys, p.queries, p.bias_layout.elements / plane, 1, 1},
                 {p.keys * kElementBytes, plane_bytes, plane_bytes, plane_bytes}, {kSlabColumns, box_queries, 1, 1, 1});
 }
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "cuda/kernels/common/params.h"
 #include "cuda/kernels/sm90/params.h"
+#include "problem.h"
 
 namespace jaxflash::cuda {
 
@@ -17,7 +17,7 @@ struct TokenArray {
 
 TensorMap TokenMap(const TokenArray& array, int box_tokens, int box_heads = 1);
 
-// Of a bias whose planes are whole and whose rows are multiples of 16 bytes.
-TensorMap BiasMap(const Params& params, int64_t elements, int box_queries);
+// Of a bias, or its gradient, whose planes are whole and whose rows are multiples of 16 bytes.
+TensorMap BiasMap(const Problem& problem, const void* data, int box_queries);
 
 }  // namespace jaxflash::cuda

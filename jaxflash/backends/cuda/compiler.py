@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -94,9 +95,7 @@ def compile_program(program: Program) -> Compiled:
 
 
 def _nvrtc() -> Any:
-    from cuda.bindings import nvrtc
-
-    return nvrtc
+    return importlib.import_module("cuda.bindings.nvrtc")
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

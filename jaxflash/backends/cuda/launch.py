@@ -20,6 +20,7 @@ class Launch:
     programs: dict[str, Program] = field(default_factory=dict)  # by role
     settings: dict[str, int] = field(default_factory=dict)
     scratch: dict[str, int] = field(default_factory=dict)  # bytes for each batch entry and KV head
+    ffi_options: dict[str, Any] = field(default_factory=dict)
 
     def attributes(self) -> dict[str, Any]:
         """Compiles the programs, and returns the keyword arguments for `backends.ffi`."""
@@ -29,7 +30,7 @@ class Launch:
             integers[f"{name}_at"] = end
             end += -(-size // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT
 
-        attributes: dict[str, Any] = {"scratch_bytes": end, "roles": " ".join(self.programs)}
+        attributes: dict[str, Any] = {**self.ffi_options, "scratch_bytes": end, "roles": " ".join(self.programs)}
         with ThreadPoolExecutor() as pool:
             for role, cubin in zip(self.programs, pool.map(compiler.cubin, self.programs.values()), strict=True):
                 attributes[f"{role}_cubin"] = cubin

@@ -5,15 +5,15 @@ from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.passes import Sizes, round_up
 from jaxflash.backends.cuda.sm90 import band, order, program, tiles
-from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles, Traits
+from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles
+from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.spec import Operands, Spec, Wanted
 
 _MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of consumers
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
-    traits = Traits.of(spec, operands)
-    chosen = tiles.forward(traits)
+    chosen = tiles.forward(Traits.of(spec, operands))
     return f"sm90_{'band' if chosen.band_keys else 'general'}_{64 * chosen.consumers}x{chosen.keys}"
 
 
@@ -21,10 +21,12 @@ def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTile
     traits = Traits.of(spec, operands)
     chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
     launch = passes.start_forward("jaxflash_sm90_forward", architecture, spec, operands)
-    if chosen.band_keys:
-        _add_query_major(launch, "forward", "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys)
+    if chosen.band_keys and traits.window is not None:
+        # No row's keys start further into its consumer's tile than this, nor end further from its end.
+        edge = round_up(chosen.band_keys - traits.window, 8)
+        _add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
     else:
-        _add_query_major(launch, "forward", "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
+        _add_query_major(launch, "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
     return launch
 
 
@@ -36,111 +38,111 @@ def backward(
         band.add_backward(launch, spec, operands, geometry)
         return launch
 
-    traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
+    traits = Traits.of(spec, operands)
     chosen = chosen or tiles.backward(traits, wanted, spec.reproducible)
     launch = passes.start_backward("jaxflash_sm90_backward", architecture, spec, operands, wanted)
 
-    # The dQ kernel adds to the bias's gradient in no fixed order.
-    adds_to_bias = wanted.bias and not spec.reproducible
-    sums_bias = wanted.bias and spec.reproducible
-    if sums_bias:
-        sm80.add_bias_gradient(launch, spec, operands)
+    # Any other bias gets its gradient from the dQ kernel, in no fixed order.
+    has_bias_kernel = wanted.bias and (traits.stages_bias or spec.reproducible)
+    if has_bias_kernel:
+        _add_bias_kernel(launch, spec, operands)
 
-    walks_keys = (wanted.query and not chosen.keys.sums_queries) or adds_to_bias or wanted.scale
-    launch.settings["prepares_rows"] = sums_bias or not (walks_keys and chosen.queries.writes_stats)
+    walks_keys = (wanted.query and not chosen.keys.sums_queries) or wanted.scale or wanted.bias > has_bias_kernel
+    launch.settings["prepares_rows"] = has_bias_kernel or not (walks_keys and chosen.queries.writes_stats)
     if walks_keys:
         _add_query_major(
             launch,
-            "queries",
             "backward_queries",
             spec,
             operands,
             tiles.fit_query_tiles(chosen.queries, traits, backward=True),
             kWritesStats=chosen.queries.writes_stats,
             kWantQuery=wanted.query,
-            kWantBias=adds_to_bias,
+            kWantBias=wanted.bias and not has_bias_kernel,
             kWantScale=wanted.scale,
         )
-    # A summed dQ is written last, and until then its memory can hold the statistics.
-    stats_in_d_query = chosen.keys.sums_queries and 8 * sizes.padded_queries <= 2 * sizes.queries * sizes.head_size
-    launch.settings["stats_in_d_query"] = stats_in_d_query
-    if stats_in_d_query:
-        del launch.scratch["stat_lse"], launch.scratch["stat_delta"]
+    launch.settings["stats_in_d_query"] = False
     if chosen.keys.sums_queries:
-        launch.scratch["d_query_sums"] = sizes.group * sizes.padded_queries * round_up(sizes.head_size, 64) * 4
-    if wanted.value and chosen.values is not None:
-        _add_key_major(launch, "values", spec, operands, chosen.values, key=False, value=True)
-        wanted = wanted._replace(value=False)
+        _add_query_sums(launch, Sizes.of(spec, operands))
     if wanted.key or wanted.value:
-        _add_key_major(launch, "keys", spec, operands, chosen.keys, key=wanted.key, value=wanted.value)
+        _add_key_major(launch, spec, operands, tiles.fit_key_tiles(chosen.keys, traits), wanted)
     return launch
 
 
+def _add_bias_kernel(launch: Launch, spec: Spec, operands: Operands) -> None:
+    traits = Traits.of(spec, operands)
+    if not traits.stages_bias or operands.bias is None:
+        return sm80.add_bias_gradient(launch, spec, operands)
+    keys = launch.settings["bias_keys"] = tiles.bias_keys(traits)
+    constants = {"kConsumers": 2, "kProducerRegisters": 40, "kKeyTile": keys}
+    launch.programs["bias"] = program.of("backward_bias", launch.architecture, spec, operands, (keys,), **constants)
+    launch.ffi_options["bias_gradient_dtype"] = operands.bias.dtype
+
+
+def _add_query_sums(launch: Launch, sizes: Sizes) -> None:
+    launch.scratch["d_query_sums"] = sizes.group * sizes.padded_queries * round_up(sizes.head_size, 64) * 4
+    # A summed dQ is written last, and until then its memory can hold the statistics.
+    if 8 * sizes.padded_queries <= 2 * sizes.queries * sizes.head_size:
+        launch.settings["stats_in_d_query"] = True
+        del launch.scratch["stat_lse"], launch.scratch["stat_delta"]
+
+
 def _add_query_major(
-    launch: Launch, role: str, source: str, spec: Spec, operands: Operands, chosen: QueryTiles, **constants: Constant
+    launch: Launch, source: str, spec: Spec, operands: Operands, chosen: QueryTiles, **constants: Constant
 ) -> None:
-    traits = Traits.of(spec, operands)
-    constants |= {"kKeyTile": chosen.keys, "kBiasStages": traits.stages_bias * chosen.bias_stages}
-    _add(launch, role, source, spec, operands, chosen, chosen.keys, order.query_major(spec, operands, traits, chosen), constants)
-
-
-def _add_key_major(
-    launch: Launch, role: str, spec: Spec, operands: Operands, chosen: KeyTiles, *, key: bool, value: bool
-) -> None:
-    traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
-    chosen = tiles.fit_key_tiles(chosen, traits, key)
-    ordered = order.key_major(spec, operands, traits, chosen)
-    constants: dict[str, Constant] = {
-        "kQueryTile": chosen.queries,
-        "kStagesBias": traits.stages_bias,
-        "kRowsInRegisters": chosen.rows_in_registers,
-        "kScoreStages": chosen.score_stages,
-        "kStagesSums": chosen.stages_sums,
-        "kWantQuery": chosen.sums_queries,
-        "kWantKey": key,
-        "kWantValue": value,
-    }
-    _add(launch, role, "backward_keys", spec, operands, chosen, chosen.queries, ordered, constants)
-    if ordered.splits > 1:
-        rows = sizes.keys * (ordered.splits if spec.reproducible else 1)
-        if key:
-            launch.scratch["d_key_sums"] = rows * sizes.head_size * 4
-        if value:
-            launch.scratch["d_value_sums"] = rows * sizes.value_size * 4
-
-
-def _add(
-    launch: Launch,
-    role: str,
-    source: str,
-    spec: Spec,
-    operands: Operands,
-    chosen: QueryTiles | KeyTiles,
-    tile: int,
-    ordered: order.Order,
-    constants: dict[str, Constant],
-) -> None:
-    traits = Traits.of(spec, operands)
-    band_keys = int(constants.get("kBandKeys", 0))
+    traits, role = Traits.of(spec, operands), "queries" if source == "backward_queries" else "forward"
     launch.programs[role] = program.of(
         source,
         launch.architecture,
         spec,
         operands,
-        (tile, band_keys, band_keys // 2) if band_keys else (tile,),
-        kConsumers=chosen.consumers,
-        kQueryStages=chosen.query_stages,
-        kKeyStages=chosen.key_stages,
-        kProducerRegisters=min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers]),
+        (chosen.band_keys, chosen.band_keys // 2) if chosen.band_keys else (chosen.keys,),
+        **_pipeline(chosen),
         **constants,
+        kKeyTile=chosen.keys,
+        kBiasStages=traits.stages_bias * chosen.bias_stages,
     )
+    settings = {"consumers": chosen.consumers, "packed_heads": traits.packed_heads, "stages_bias": traits.stages_bias}
+    _add_settings(launch, role, order.query_major(spec, operands, traits, chosen), tile=chosen.keys, **settings)
 
-    settings = ordered._asdict() | {
-        "consumers": chosen.consumers,
-        "tile": tile,
-        "packed_heads": traits.packed_heads,
-        "stages_bias": traits.stages_bias,
+
+def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTiles, wanted: Wanted) -> None:
+    traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
+    launch.programs["keys"] = program.of(
+        "backward_wide" if chosen.keys == 64 else "backward_keys",
+        launch.architecture,
+        spec,
+        operands,
+        (chosen.queries,),
+        **_pipeline(chosen),
+        kKeyTile=chosen.keys,
+        kQueryTile=chosen.queries,
+        kStagesBias=traits.stages_bias,
+        kRowsInRegisters=chosen.rows_in_registers,
+        kDrain=chosen.drain,
+        kWantQuery=chosen.sums_queries,
+        kWantKey=wanted.key,
+        kWantValue=wanted.value,
+    )
+    ordered = order.key_major(spec, operands, traits, chosen)
+    _add_settings(launch, "keys", ordered, tile=chosen.queries, keys=chosen.keys, stages_bias=traits.stages_bias)
+    rows = sizes.keys * (ordered.splits if spec.reproducible else 1)
+    for name, size in (("key", sizes.head_size), ("value", sizes.value_size)):
+        if ordered.splits > 1 and getattr(wanted, name):
+            launch.scratch[f"d_{name}_sums"] = rows * size * 4
+
+
+def _pipeline(chosen: QueryTiles | KeyTiles) -> dict[str, Constant]:
+    return {
+        "kConsumers": chosen.consumers,
+        "kQueryStages": chosen.query_stages,
+        "kKeyStages": chosen.key_stages,
+        "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers]),
     }
+
+
+def _add_settings(launch: Launch, role: str, ordered: order.Order, **settings: int) -> None:
+    settings |= ordered._asdict()
     if settings.pop("counted"):
         launch.scratch[f"{role}_claimed"] = 4
     launch.settings |= {f"{role}_{name}": value for name, value in settings.items()}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.passes import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.sm90 import order, program
-from jaxflash.backends.cuda.sm90.tiles import Traits
+from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.spec import Operands, Spec, Wanted
 
 _ROWS = 128
@@ -24,7 +24,9 @@ def geometry(spec: Spec, operands: Operands, wanted: Wanted) -> Geometry | None:
     """None if the kernel does not serve this call."""
     traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
     is_self_attention = sizes.queries == sizes.keys and spec.offset == 0 and operands.offsets is None
-    if not (is_self_attention and traits.light and traits.size == 64 and wanted.query and wanted.key and wanted.value):
+    if not (
+        is_self_attention and not traits.options and traits.size == 64 and wanted.query and wanted.key and wanted.value
+    ):
         return None
     if spec.left is None or spec.right is None or min(spec.left, spec.right) < 0:
         return None

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxflash.backends.cuda.passes import Sizes, ceil_div
-from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles, Traits
+from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles
+from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.spec import MAX_WINDOW, Operands, Spec
 
 MULTIPROCESSORS = 132
@@ -56,7 +57,7 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
         return Order(section, counted)
 
     # The counter would be the forward pass's only scratch, so blocks are balanced ahead of time where lengths allow.
-    tokens = tiles.consumers * (64 // traits.packed_heads)
+    tokens = tiles.consumers * traits.tokens
     costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
     units = local_units(spec, sizes) * packs
     if units * len(costs) > _MOST_SIMULATED_JOBS:
@@ -68,7 +69,7 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
 
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
     sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
-    steps = _reach(sizes.keys, sizes.queries, 64 * tiles.consumers, -spec.offset, spec.right, spec.left)
+    steps = _reach(sizes.keys, sizes.queries, tiles.keys, -spec.offset, spec.right, spec.left)
     steps = steps * sizes.group / 64
     units = local_units(spec, sizes)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)

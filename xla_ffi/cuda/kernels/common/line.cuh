@@ -22,6 +22,11 @@ DEVICE float head_scale(const Params& p, int batch, int head) {
   return !kPlainScale && p.scales ? p.scale * p.scales[i64(batch) * p.heads + head] : p.scale;
 }
 
+// The gradient of a weight, given that of what dropout left of it.
+DEVICE float through_dropout(const Params& p, float d_dropped, bool kept) {
+  return !kHasDropout ? d_dropped : kept ? d_dropped * p.keep_scale : 0;
+}
+
 struct Score {
   float value;
   float slope;  // its derivative by scale * dot
@@ -139,6 +144,27 @@ DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&li
       score = visible[rank] ? score : -infinity();
     }
   }
+}
+
+// Like `hide`, and quicker where only the first and last kEdge columns have hidden scores, as in a window's band.
+template <int N, int kEdge, Side kSide>
+DEVICE void hide_edges(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first) {
+  constexpr int kMiddle = N - 2 * kEdge;
+  if constexpr (kMiddle > kEdge && !kHasMask) {
+    const bool open =
+        lines[0].template sees_all<kMiddle>(first + kEdge) && lines[1].template sees_all<kMiddle>(first + kEdge);
+    if (__all_sync(kAllLanes, open)) {
+#pragma unroll
+      for (int i = 0; i < kEdge / 2; ++i) {
+        const Span span = lines[row_of(i)].reach.span;
+        const int origin = first + column_of(0), column = i / 4 * 8 + i % 2;
+        if (column < span.begin - origin) scores[i] = -infinity();
+        if (N - kEdge + column >= span.end - origin) scores[(N - kEdge) / 2 + i] = -infinity();
+      }
+      return;
+    }
+  }
+  hide<N>(p, scores, lines, first, false);
 }
 
 }  // namespace jaxflash::cuda

@@ -12,7 +12,7 @@ inline constexpr int kStatsPadding = 128;  // row statistics are padded to a mul
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
 struct Strides {
   int batch_axes;
-  int batch_size[kMaxBatchAxes];  // innermost first
+  int batch_size[kMaxBatchAxes];   // innermost first
   int batch[kMaxBatchAxes], head;  // in planes
   long long plane;                 // the elements of one batch entry and head
   int query, key;

@@ -6,7 +6,7 @@
 namespace jaxflash::cuda {
 
 // Keeps a finite logit finite: an empty row's L is its sink, which may be finfo.min.
-DEVICE float to_base2(float logit) { return logit < -kFloatMax / 2 ? logit : __fmul_rn(logit, kLog2E); }
+DEVICE float to_base2(float logit) { return __fmul_rn(logit, logit < -kFloatMax / 2 ? 1 : kLog2E); }
 
 struct RowStats {
   float lse;    // in base 2. Plus infinity for padding and empty rows, so that their weights are zero
@@ -68,7 +68,9 @@ DEVICE void sum_head_gradients(const Params& p, i64 head) {
   const auto four = [&](const float* stat, int query) {
     return *reinterpret_cast<const float4*>(stat + head * p.padded_queries + query);
   };
-  const auto share = [&](float lse, float delta, float max) { return RowStats{lse, delta, max}.sink_weight(sink) * delta; };
+  const auto share = [&](float lse, float delta, float max) {
+    return RowStats{lse, delta, max}.sink_weight(sink) * delta;
+  };
   float d_sink = 0, d_scale = 0;
 #pragma unroll kUnroll
   for (int query = 4 * lane_index(); p.d_sinks && query < p.padded_queries; query += 128) {

@@ -93,12 +93,12 @@ struct Softmax {
 };
 
 DEVICE float sink_of(const Params& p, int batch, int head) {
-  return p.sinks ? p.sinks[i64(batch) * p.heads + head] : -infinity();
+  return p.sinks ? p.sinks[u32(batch * p.heads + head)] : -infinity();
 }
 
-// A query's index in arrays of shape [batch, queries, heads].
+// A query's index in arrays of shape [batch, queries, heads]. The API keeps those under 2^31 elements.
 DEVICE i64 row_index(const Params& p, int batch, int query, int head) {
-  return (i64(batch) * p.queries + query) * p.heads + head;
+  return (u32(batch) * p.queries + query) * p.heads + head;
 }
 
 DEVICE void store_residuals(const Params& p, i64 row, const RowResult& result) {

@@ -66,8 +66,4 @@ DEVICE void atomic_add(float* to, float x, float y) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x), "f"(y));
 }
 
-DEVICE void atomic_add(float* to, float x, float y, float z, float w) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x), "f"(y), "f"(z), "f"(w));
-}
-
 }  // namespace jaxflash::cuda

@@ -7,6 +7,13 @@ namespace jaxflash::cuda {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Unlike an ordinary load, the compiler keeps this where it is written.
+DEVICE float2 load_pair(u32 address) {
+  float2 pair;
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
+}
+
 // Four 8x8 matrices of 16-bit numbers. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void load_matrices(u32* to, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

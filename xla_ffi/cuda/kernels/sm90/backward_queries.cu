@@ -11,6 +11,7 @@ using QueryTile = Tile<64, kHeadWidth>;
 using OutTile = Tile<64, kValueWidth>;
 
 struct Rows {
+  static constexpr bool kHasResult = kWantQuery;
   static constexpr int kOutTiles = kWritesStats ? 2 : 1;
   static constexpr int kLoadedSlabs = QueryTile::kSlabs + kOutTiles * OutTile::kSlabs;
   QueryTile query;
@@ -48,24 +49,15 @@ DEVICE void find_stats(const QueryWalk<Rows>& walk, RowStats (&stats)[2]) {
   }
 }
 
-DEVICE void add_to_bias_gradient(const Params& p, const Line<Side::kQuery>& line, int key, float low, float high) {
-  if constexpr (kBiasStages) {  // whose rows are dense and aligned
-    if (key < p.keys) atomic_add(p.d_bias + line.bias_offset + key, low, high);
-  } else {
-    if (low != 0) atomic_add(p.d_bias + line.bias_index(p, key), low);
-    if (high != 0) atomic_add(p.d_bias + line.bias_index(p, key + 1), high);
-  }
-}
-
-// The gradient of a tile's dot products, less the factor `scale`. The products for `dots` and `d_weights` are in flight.
+// The gradient of a tile's dot products, less the factor `scale`. The products for `dots` and `d_weights` are in
+// flight.
 DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&stats)[2], float (&dots)[kKeyTile / 2],
                           float (&d_weights)[kKeyTile / 2], u32 (&d_dots)[kKeyTile / 4], float (&d_scale)[2]) {
   const Params& p = walk.p;
   const int key = step.first_key;
   const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, key), walk.lines[1].kept<kKeyTile>(p, key)};
   const auto d_score = [&](int i, float weight) {
-    const float through_dropout = kept[row_of(i)][rank_of(i)] ? d_weights[i] * p.keep_scale : 0;
-    return weight * ((kHasDropout ? through_dropout : d_weights[i]) - stats[row_of(i)].delta);
+    return weight * (through_dropout(p, d_weights[i], kept[row_of(i)][rank_of(i)]) - stats[row_of(i)].delta);
   };
 
   if constexpr (kPlainScores) {
@@ -92,12 +84,10 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
         const Score score = walk.lines[row].score(p, dots[i], key + column_of(i), i == first ? low_bias : high_bias);
         d_scores[i % 2] = d_score(i, visible[row][rank_of(i)] ? stats[row].weight(p, score.value) : 0);
         d_scaled[i % 2] = d_scores[i % 2] * score.slope;
+        // A hidden score may be of a row that the packing left over, whose products are of stale memory.
+        if (kWantBias && visible[row][rank_of(i)])
+          atomic_add(p.d_bias + walk.lines[row].bias_index(p, key + column_of(i)), d_scores[i % 2]);
         if constexpr (kWantScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
-      }
-      if constexpr (kWantBias) {
-        // A row that sees nothing may be one that the packing left over, whose products are of stale memory.
-        if (walk.lines[row].reach.span.end)
-          add_to_bias_gradient(p, walk.lines[row], key + column_of(first), d_scores[0], d_scores[1]);
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
     });
@@ -109,7 +99,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
   while (walk.next()) {
     RowStats stats[2];
     find_stats(walk, stats);
-    walk.release_previous_rows();
     float d_query[kHeadWidth / 2] = {}, d_scale[2] = {};
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
@@ -148,7 +137,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     if constexpr (kWantQuery) {
       walk.store(d_query, {walk.lines[0].scale, walk.lines[1].scale});
     } else {
-      walk.discard();
+      walk.finish();
     }
   }
 }

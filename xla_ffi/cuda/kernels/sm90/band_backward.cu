@@ -100,24 +100,26 @@ DEVICE void produce(const Params& p, const Band& band, Shared& shared) {
 }
 
 // Writes out the first kKeys keys of a transposed sum: to `seam` those before `seam_end`, and the rest for good.
-template <int kKeys>
+template <int kKeys, bool kMayOverhang>
 DEVICE void write_keys(const Params& p, const Run& run, int side, const float (&sums)[kBandKeys / 2], int first_key,
                        float (*seam)[64], int seam_end) {
   const float scale = side ? p.scale : 1;
-  const int feature = 16 * warp_in_warpgroup() + fragment_row(0);
-  const i64 key_stride = i64(p.kv_heads) * Run::size(side);
-  Element* const gradient = run.gradient(p, side, first_key + column_of(0)) + feature;
+  const int feature = 16 * warp_in_warpgroup() + fragment_row(0), key = first_key + column_of(0);
+  const u32 key_stride = p.kv_heads * Run::size(side);
+  Element* const gradient = run.gradient(p, side, key) + feature;
 #pragma unroll
   for (int first = 0; first < kKeys / 2; first += 4) {
     if (first_key + 2 * first < seam_end) {
+      float (*own)[64] = seam + (key + 2 * first - (seam_end - kSeamKeys));
 #pragma unroll
-      for (int i = first; i < first + 4; ++i)
-        seam[first_key + column_of(i) - (seam_end - kSeamKeys)][feature + 8 * row_of(i)] = sums[i] * scale;
+      for (int i = 0; i < 4; ++i) own[i % 2][feature + 8 * row_of(i)] = sums[first + i] * scale;
     } else {
 #pragma unroll
-      for (int i = first; i < first + 4; ++i) {
-        if (first_key + column_of(i) < p.keys && feature + 8 * row_of(i) < Run::size(side))
-          gradient[(2 * first + i % 2) * key_stride + 8 * row_of(i)] = {u16(pack<Element>(sums[i] * scale, 0))};
+      for (int i = 0; i < 4; ++i) {
+        const bool is_feature = (kHeadSize == 64 && kValueSize == 64) || feature + 8 * row_of(i) < Run::size(side);
+        if (is_feature && (!kMayOverhang || key + 2 * first + i % 2 < p.keys))
+          (gradient +
+           (2 * first + i % 2) * key_stride)[8 * row_of(i)] = {u16(pack<Element>(sums[first + i] * scale, 0))};
       }
     }
   }
@@ -148,19 +150,13 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
   Line<Side::kQuery> lines[2];
   RowStats stats[2];
   float out_dots[2] = {};
-#pragma unroll
-  for (int index = 0; index < 2; ++index) {
-    const auto [query, head] = own_row(run, consumer, index, token);
-    lines[index].set_token(p, run.batch, query);
-    stats[index] = RowStats::of(p, run.batch, query, head, 0);
-  }
   shared.value_ring.await_full(use);
   add_row_dots(out_dots, d_out, shared.out, 64 * consumer);
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
-    const float dot = quad_sum(out_dots[index]);
     const auto [query, head] = own_row(run, consumer, index, token);
-    if (query < p.queries) stats[index].delta += dot;
+    lines[index].set_token(p, run.batch, query);
+    stats[index] = RowStats::of(p, run.batch, query, head, quad_sum(out_dots[index]));
     d_sinks[index] -= stats[index].sink_weight(sink_of(p, run.batch, head)) * stats[index].delta;
   }
 
@@ -172,7 +168,7 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
   };
   start_chunk(0);
   await_products<1>(dots);
-  hide<kBandKeys>(p, dots, lines, first_key_of(token), false);
+  hide_edges<kBandKeys, kStepTokens>(p, dots, lines, first_key_of(token));
   named_sync(kBuffersFree, 256);
 
 #pragma unroll
@@ -194,8 +190,8 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
       const float delta = stats[row_of(i)].delta;
-      own_d_dots[i / 2] = pack<Element>(weights[i] * (d_weights[chunk][i] - delta),
-                                        weights[i + 1] * (d_weights[chunk][i + 1] - delta));
+      own_d_dots[i / 2] =
+          pack<Element>(weights[i] * (d_weights[chunk][i] - delta), weights[i + 1] * (d_weights[chunk][i + 1] - delta));
     }
     chunk + 1 < kChunks ? start_chunk(chunk + 1) : shared.value_ring.release(use);
 #pragma unroll
@@ -236,13 +232,13 @@ DEVICE void consume(const Params& p, const Band& band, Shared& shared, int consu
 
     if (token < kLead) continue;  // the tile stays at the first key
     const int seam_end = run.index ? run.begin - kLead + kSeamKeys : 0;
-    write_keys<kStepTokens>(p, run, consumer, sums, token - kLead, run.sums->starts[consumer], seam_end);
+    write_keys<kStepTokens, kLead == 0>(p, run, consumer, sums, token - kLead, run.sums->starts[consumer], seam_end);
 #pragma unroll
     for (int i = 0; i < kBandKeys / 2; ++i) sums[i] = i < kSeamKeys / 2 ? sums[i + kStepTokens / 2] : 0;
   }
 
   const int first_key = first_key_of(token), seam_end = run.end < p.queries ? first_key + kSeamKeys : 0;
-  write_keys<kSeamKeys>(p, run, consumer, sums, first_key, run.sums->ends[consumer], seam_end);
+  write_keys<kSeamKeys, true>(p, run, consumer, sums, first_key, run.sums->ends[consumer], seam_end);
   if (lane_index() % 4 == 0) {
 #pragma unroll
     for (int index = 0; index < 2; ++index) run.sums->d_sinks[step_row(consumer, index)] = d_sinks[index];
@@ -257,7 +253,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_band(const __
     shared->value_ring.init(1, kConsumerWarps);
   }
   if constexpr (kStepRows < 128) {  // the rows left over are summed too
-    for (int i = threadIdx.x; i < sizeof(shared->rows) / 16; i += kThreads) reinterpret_cast<uint4*>(shared->rows)[i] = {};
+    for (int i = threadIdx.x; i < sizeof(shared->rows) / 16; i += kThreads)
+      reinterpret_cast<uint4*>(shared->rows)[i] = {};
   }
   split_roles(
       [&](int warp) {

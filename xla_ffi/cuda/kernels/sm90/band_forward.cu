@@ -17,7 +17,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     Softmax softmax;
     float out[kValueWidth / 2];
     if (walk.tiles == 0) {
-      walk.release_previous_rows();
       for (float& value : out) value = 0;
     } else {
       const int unseen = walk.first_token() + offset_at(p, walk.work().batch) - p.left - walk.first_key;
@@ -28,17 +27,17 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       begin_products();
 #pragma unroll
       for (int first = 0; first < kBandKeys; first += kProductKeys) {
-        multiply_by_transpose(reinterpret_cast<float(&)[kProductKeys / 2]>(scores[first / 2]), walk.rows().query, 0,
+        multiply_by_transpose(reinterpret_cast<float (&)[kProductKeys / 2]>(scores[first / 2]), walk.rows().query, 0,
                               RowsOf<kProductKeys, KeyTile>{walk.keys(walk.use), first_row + first});
       }
       commit_products();
       walk.find_lines();
-      walk.release_previous_rows();
       await_products<0>(scores);
       shared.key_ring.release(walk.use);
 
-      hide<kBandKeys>(p, scores, walk.lines, walk.first_key + first_row, false);
-      softmax.add<true>(p, scores, out, [&](int i, float low, float high) { weights[i / 2] = pack<Element>(low, high); });
+      hide_edges<kBandKeys, kEdgeKeys>(p, scores, walk.lines, walk.first_key + first_row);
+      softmax.add<true>(p, scores, out,
+                        [&](int i, float low, float high) { weights[i / 2] = pack<Element>(low, high); });
 
       shared.value_ring.await_full(walk.use);
       begin_products(weights);

@@ -8,7 +8,7 @@ namespace jaxflash::cuda {
 
 // A token that goes round the consumers, so that they issue their products one after another.
 struct Turns {
-  static constexpr int kBarriers = QueryWalk<Rows>::kStoreBarriers + kConsumers;
+  static constexpr int kBarriers = 1;  // named barriers from this one on
   int consumer;
 
   DEVICE void start() const {
@@ -68,7 +68,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         commit_products();
         await_products<0>(scores);
         shared.key_ring.release(walk.use);
-        walk.release_previous_rows();
         weigh<true>(walk, step, scores, softmax, weights, out);
       }
 #pragma unroll 1
@@ -97,8 +96,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       commit_products();
       await_products<0>(out);
       shared.value_ring.release(walk.use++);
-    } else {
-      walk.release_previous_rows();
     }
 #pragma unroll 1
     for (int tile = walk.end; tile < walk.tiles; ++tile) turns.pass(tile), walk.skip();

@@ -1,4 +1,4 @@
-// The walk of the dK and dV kernel: a block takes 64 keys for each consumer, and steps through the query tiles that see
+// The walk of the dK and dV kernel: a block takes a tile of keys, and steps through the query tiles that see
 // them, for every head of the group. So the group's sums stay in registers.
 #pragma once
 
@@ -8,7 +8,6 @@
 
 namespace jaxflash::cuda {
 
-inline constexpr int kKeyTile = 64 * kConsumers;
 static_assert(kStatsPadding % kQueryTile == 0);
 
 using KeyTile = Tile<kKeyTile, kHeadWidth>;
@@ -31,8 +30,7 @@ struct KeyMajorBuffers {
   KeyTile keys[kKeyStages];
   QueryTile queries[kQueryStages];
   OutTile d_outs[kQueryStages];
-  // dV alone needs no values.
-  Tiles<ValueTile, kWantKey ? kKeyStages : 0> values;
+  ValueTile values[kKeyStages];
   Tiles<BiasTile, kStagesBias ? kQueryStages : 0> bias;
 };
 
@@ -90,10 +88,10 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
       int head, query;
     };
     const auto place = [&](int step) {
-      const u32 index = first_step + step, inner_count = plan.heads_inner ? p.group : tiles;
+      const u32 index = first_step + (backwards ? steps - 1 - step : step),
+                inner_count = plan.heads_inner ? p.group : tiles;
       const int outer = index / inner_count, inner = index % inner_count, tile = plan.heads_inner ? outer : inner;
-      return Place{kv_head * p.group + (plan.heads_inner ? inner : outer),
-                   (first_tile + (backwards ? tiles - 1 - tile : tile)) * kQueryTile};
+      return Place{kv_head * p.group + (plan.heads_inner ? inner : outer), (first_tile + tile) * kQueryTile};
     };
     const auto content = [&](int step) {
       const auto [head, query] = place(step);
@@ -123,6 +121,16 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     control.work[control.key_ring.stage(item)].steps = -1;
     control.key_ring.filled(item).arrive();
   }
+}
+
+// The first warpgroup's work. Three of its warps would be idle, which makes the sinks' gradient free.
+DEVICE void assist_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers, KeyMajorControl& control,
+                             int warp) {
+  if (warp == 0) return produce_key_major(p, plan, buffers, control);
+  if (!p.d_sinks && !p.d_scales) return;
+#pragma unroll 1
+  for (u32 head = (warp - 1) * gridDim.x + blockIdx.x; head < p.batch * p.heads; head += 3 * gridDim.x)
+    sum_head_gradients<1>(p, head);
 }
 
 }  // namespace jaxflash::cuda

@@ -28,29 +28,35 @@ struct alignas(64) TensorMap {
 struct QueryMajor {
   TensorMap query, key, value, bias, out, d_out, result;
   Schedule schedule;
-  Divisor packed_heads;  // a warpgroup's 64 rows are `warpgroup_tokens` tokens times this many heads of one group
   Divisor group;
-  int warpgroup_tokens;
+  int packed_heads, warpgroup_tokens;  // a warpgroup's 64 rows are so many heads of one group, for so many tokens
+  int row_to_token;                    // 2^16 / packed_heads, rounded up
 };
 
 // For the kernel that gives a block some keys, and walks their queries.
 struct KeyMajor {
   TensorMap query, key, value, bias, d_out;
   Schedule schedule;
-  Divisor splits;  // how many blocks share one key tile's steps
-  unsigned zero;   // see Stationary::keep_alive
-  int heads_inner;  // whether the walk visits all heads of a group before the next query tile
-  float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
+  Divisor splits;                    // how many blocks share one key tile's steps
+  unsigned zero;                     // see Stationary::keep_alive
+  int heads_inner;                   // whether the walk visits all heads of a group before the next query tile
+  float* d_query_sums;               // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
   float *d_key_sums, *d_value_sums;  // with splits: [slots, batch, keys, kv_heads, size]
   int slots;                         // 1, or one for each split where the order of sums must be fixed
+};
+
+// For the kernel that gives a block a tile of the bias's gradient.
+struct BiasMajor {
+  TensorMap query, key, value, d_out, bias, d_bias;
+  int planes, sharers;  // the bias's planes, and how many pairs of batch entry and head share each
 };
 
 // For the backward kernel of narrow windows, which gives a block one run of tokens.
 struct Band {
   TensorMap query, key, value, out, d_out;
-  int runs;  // of each batch entry and KV head
+  int runs;                    // of each batch entry and KV head
   int run_steps, longer_runs;  // the first runs have one step more
-  float* seams;          // the sums that runs have in common
+  float* seams;                // the sums that runs have in common
 };
 
 }  // namespace jaxflash::cuda

@@ -33,6 +33,7 @@ struct QueryMajorShared {
   ValueTile values[kKeyStages];
   Tiles<BiasTile, kBiasStages> bias;
   Ring<kQueryStages> row_ring;
+  Barrier results[kQueryStages];
   Ring<kKeyStages> key_ring, value_ring;
   Ring<kBiasRing> bias_ring;
   Work work[kQueryStages];
@@ -41,7 +42,8 @@ struct QueryMajorShared {
   DEVICE void init() {
     static_assert(sizeof(*this) <= kMaxSharedBytes);
     if (threadIdx.x != 0) return;
-    row_ring.init(1, kConsumers);
+    row_ring.init(1, 1);
+    for (Barrier& written : results) written.init(kConsumerWarps);
     key_ring.init(1, kConsumerWarps);
     value_ring.init(1, kConsumerWarps);
     if constexpr (kBiasStages) bias_ring.init(1, kConsumerWarps);
@@ -55,7 +57,7 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
   Assignment assigned;
 #pragma unroll 1
   for (int round = 0; assign(plan.schedule, round, assigned); ++round, ++item) {
-    const int batch = assigned.batch, head = assigned.part * plan.packed_heads.value;
+    const int batch = assigned.batch, head = assigned.part * plan.packed_heads;
     const int token = (plan.schedule.tiles - 1 - assigned.rank) * tokens;
     const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, tokens);
     const int begin = kBiasStages ? span.begin / 8 * 8 : span.begin;  // bias tiles start on 16 bytes
@@ -64,7 +66,7 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       const int key = first_key - step * kKeyTile;
       u32 content = 0;
 #pragma unroll 1
-      for (int other = head; other < head + (p.mask_strides.head ? plan.packed_heads.value : 1); ++other)
+      for (int other = head; other < head + (p.mask_strides.head ? plan.packed_heads : 1); ++other)
         content |= mask_content(p, mask_cells_of(p, batch, other), {token, token + tokens}, {key, key + kKeyTile});
       return content;
     };
@@ -76,7 +78,7 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       const u32 stage = shared.row_ring.stage(item);
       Barrier& done = shared.row_ring.filled(item);
       shared.work[stage] = {batch, head, token, first_key, tiles};
-      done.expect(Rows::kLoadedSlabs * 128 * tokens * plan.packed_heads.value);
+      done.expect(Rows::kLoadedSlabs * 128 * tokens * plan.packed_heads);
       Coordinates at = token_box<Side::kQuery>(p, batch, head, token);
 #pragma unroll 1
       for (int consumer = 0; consumer < kConsumers; ++consumer, at.x[2] += plan.warpgroup_tokens)
@@ -122,8 +124,6 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
 // A consumer's side of the walk.
 template <typename Rows>
 struct QueryWalk {
-  static constexpr int kStoreBarriers = 1;  // named barriers from this one on, one for each consumer
-
   const Params& p;
   const QueryMajor& plan;
   QueryMajorShared<Rows>& shared;
@@ -143,7 +143,8 @@ struct QueryWalk {
   DEVICE int first_token() const { return work().first_token + consumer * plan.warpgroup_tokens; }
 
   DEVICE Row row(int index) const {
-    const auto [token, head] = divide(16 * warp_in_warpgroup() + fragment_row(index), plan.packed_heads);
+    const int row = 16 * warp_in_warpgroup() + fragment_row(index);
+    const int token = row * plan.row_to_token >> 16, head = row - token * plan.packed_heads;
     return {work().batch, token < plan.warpgroup_tokens ? first_token() + token : kMaxOffset, work().first_head + head};
   }
 
@@ -151,12 +152,8 @@ struct QueryWalk {
   DEVICE bool await_rows() {
     shared.row_ring.await_full(item);
     tiles = uniform(work().tiles);
-    if (tiles < 0) {
-      await_store_reads();
-      return false;
-    }
     first_key = uniform(work().first_key);
-    return true;
+    return tiles >= 0;
   }
 
   // Like `await_rows`, and finds what they can see.
@@ -226,49 +223,42 @@ struct QueryWalk {
     if constexpr (kBiasStages) shared.bias_ring.release(use);
   }
 
-  // Hands the previous rows' buffer back once their result has left it. Waiting until now hides that wait.
-  DEVICE void release_previous_rows() {
-    if (kQueryStages > 1 && item > 0) release_rows(item - 1);
-  }
-
   // Stores the result, each row times its factor, and moves on.
   template <int N>
   DEVICE void store(const float (&result)[N], const float (&factors)[2]) {
-    auto& tile = rows().result();
-#pragma unroll
-    for (int first = 0; first < N; first += 8) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = first; i < first + 8; i += 2)
-        pairs[i / 2 % 4] = pack<Element>(result[i] * factors[row_of(i)], result[i + 1] * factors[row_of(i)]);
-      tile.write(pairs, first / 8);
-    }
+    rows().result().template write_all<Element>(result, factors);
     fence_async_proxy();
-    named_sync(kStoreBarriers + consumer, 128);
-    if (is_storing()) {
-      tile.store(plan.result, {0, work().first_head, first_token(), 0, work().batch});
-      commit_stores();
-    }
-    if constexpr (kQueryStages == 1) release_rows(item);
-    ++item;
+    finish();
   }
 
-  // Moves on without a result.
-  DEVICE void discard() {
-    named_sync(kStoreBarriers + consumer, 128);
-    if constexpr (kQueryStages == 1) release_rows(item);
+  // Moves on. What the rows' buffer holds is stored, if the kernel has a result.
+  DEVICE void finish() {
+    __syncwarp();
+    if (elected()) shared.results[shared.row_ring.stage(item)].arrive();
     ++item;
-  }
-
- private:
-  DEVICE static bool is_storing() { return uniform(warp_in_warpgroup()) == 0 && elected(); }
-
-  DEVICE void release_rows(u32 which) {
-    if (!is_storing()) return;
-    await_store_reads();
-    shared.row_ring.empty[shared.row_ring.stage(which)].arrive();
   }
 };
+
+// Stores the consumers' results, and then hands their buffers back to the producer.
+template <typename Rows>
+DEVICE void store_query_major(const QueryMajor& plan, QueryMajorShared<Rows>& shared) {
+  if (!elected()) return;
+#pragma unroll 1
+  for (u32 item = 0;; ++item) {
+    const u32 stage = shared.row_ring.stage(item);
+    shared.row_ring.await_full(item);
+    const Work& work = shared.work[stage];
+    if (work.tiles < 0) return;
+    shared.results[stage].wait(item / kQueryStages % 2);
+    Coordinates at{0, work.first_head, work.first_token, 0, work.batch};
+#pragma unroll 1
+    for (int consumer = 0; Rows::kHasResult && consumer < kConsumers; ++consumer, at.x[2] += plan.warpgroup_tokens)
+      shared.rows[stage][consumer].result().store(plan.result, at);
+    commit_stores();
+    await_store_reads();
+    shared.row_ring.empty[stage].arrive();
+  }
+}
 
 // A kernel's whole body. Calls kConsume(p, plan, shared, consumer) in each consumer.
 template <typename Rows, auto kConsume>
@@ -279,6 +269,7 @@ DEVICE void run_query_major(const Params& p, const QueryMajor& plan) {
   split_roles(
       [&](int warp) {
         if (warp == 0) produce_query_major(p, plan, shared);
+        if (warp == 1) store_query_major(plan, shared);
       },
       [&](int consumer) { kConsume(p, plan, shared, consumer); });
 }

@@ -7,9 +7,9 @@
 namespace jaxflash::cuda {
 
 // A step's dQ comes in pieces of 64 x 64. Two consumers take one each, or a single one in turn.
-inline constexpr int kPieces = kQueryTile / 64 * KeyTile::kSlabs;
+inline constexpr int kPieces = KeyTile::kSlabs;
 inline constexpr int kPieceFloats = 64 * 64;
-static_assert(!kWantQuery || (kConsumers == 2 && kWantKey && (kPieces == 1 || kPieces == 2)));
+static_assert(!kWantQuery || (kConsumers == 2 && kQueryTile == 64 && kWantKey && kPieces <= 2));
 
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
 
@@ -18,23 +18,28 @@ struct alignas(1024) PieceStaging {
 };
 
 struct QuerySumBuffers {
-  Tiles<ScoreTile, kWantQuery ? kScoreStages : 0> d_dots;
-  Tiles<PieceStaging, kWantQuery && kStagesSums> staging;
+  Tiles<ScoreTile, kWantQuery ? 2 : 0> d_dots;
+  Tiles<PieceStaging, kWantQuery> staging;
 };
 
-using ScoreRing = Ring<kScoreStages>;
+using ScoreRing = Ring<2>;
 
 DEVICE void init_score_ring(ScoreRing& ring) { ring.init(kConsumerWarps, 4 * kPieces); }
 
-// Where the pieces of the 64 queries from `query` start.
-DEVICE float* query_sums_at(const Params& p, float* sums, int batch, int head, int query) {
-  return sums + RowStats::index(p, batch, head, query) * (64 * KeyTile::kSlabs);
+DEVICE int rows_index(const Params& p, int batch, int head, int query) {
+  return (batch * p.heads + head) * (u32(p.padded_queries) / 64) + u32(query) / 64;
 }
 
 struct QuerySums {
+  const Params& p;
+  const KeyMajor& plan;
   QuerySumBuffers& buffers;
   ScoreRing& ring;
+  const KeyTile& keys;
   const int consumer;
+  int latest_rows = -1;  // which 64 queries, among those of all heads, the latest step had
+  int piece_rows = -1;   // and which `piece` has, until it is added
+  float product[32], piece[32];
 
   DEVICE void write(u32 use, const u32 (&d_dots)[kQueryTile / 4]) const {
     ring.await_empty(use);
@@ -51,36 +56,41 @@ struct QuerySums {
 
   DEVICE bool has_piece(u32 use) const { return kPieces == 2 || use % 2 == consumer; }
 
-  DEVICE void multiply(u32 use, const KeyTile& keys, float (&piece)[32]) const {
-    ring.await_full(use);
+  DEVICE void note_step(int batch, int head, int query) { latest_rows = rows_index(p, batch, head, query); }
+
+  // `use` is the step noted last.
+  DEVICE void start_piece(u32 use) {
+    if (!kDrain || latest_rows >= 0) ring.await_full(use);
     begin_products();
-    multiply_transpose(piece, buffers.d_dots[ring.stage(use)], kQueryTile == 128 ? consumer : 0, keys,
-                       KeyTile::kSlabs == 2 ? consumer : 0);
+    multiply_transpose(product, buffers.d_dots[ring.stage(use)], 0, keys, kPieces == 2 ? consumer : 0);
     commit_products();
   }
 
-  // `sums` is from query_sums_at for that step.
-  DEVICE void add(u32 use, float* sums, const float (&piece)[32]) const {
-    ring.release(use);
+  DEVICE void finish_piece(u32 use) {
+    await_products<0>(product);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) piece[i] = kDrain ? product[i] * (kPlainScale ? p.scale : 1) : product[i];
+    if (!kDrain || latest_rows >= 0) ring.release(use);
+    piece_rows = latest_rows;
+  }
+
+  // Adds the finished piece to the sums, if there is one.
+  DEVICE void add_piece() {
+    if (kDrain && piece_rows < 0) return;
     const int warp = uniform(warp_in_warpgroup());
-    float* own = sums + (kPieces == 2 ? consumer * kPieceFloats : 0) + warp * kPieceFloats / 4;
-    if constexpr (kStagesSums) {
-      auto& staged = buffers.staging[0].values[4 * consumer + warp];
-      await_store_reads();
-      __syncwarp();
+    float* own = plan.d_query_sums + (i64(piece_rows) * kPieces + (kPieces == 2 ? consumer : 0)) * kPieceFloats;
+    auto& staged = buffers.staging[0].values[4 * consumer + warp];
+    await_store_reads();
+    __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 32; i += 4) staged[i / 4][lane_index()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
-      fence_async_proxy();
-      __syncwarp();
-      if (elected()) {
-        add_floats(own, shared_address(staged), sizeof(staged));
-        commit_stores();
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 32; i += 4)
-        atomic_add(own + 32 * i + 4 * lane_index(), piece[i], piece[i + 1], piece[i + 2], piece[i + 3]);
+    for (int i = 0; i < 32; i += 4) staged[i / 4][lane_index()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) {
+      add_floats(own + warp * kPieceFloats / 4, shared_address(staged), sizeof(staged));
+      commit_stores();
     }
+    piece_rows = -1;
   }
 };
 
@@ -88,8 +98,10 @@ struct QuerySums {
 extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_constant__ Params p, float* sums) {
   if constexpr (kWantQuery) {
     const int tiles = ceil_div(p.queries, 64);
-    const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * 64, batch = blockIdx.x / p.heads / tiles;
-    const float4* own = reinterpret_cast<float4*>(query_sums_at(p, sums, batch, head, first));
+    const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * 64,
+              batch = blockIdx.x / p.heads / tiles;
+    const float4* own =
+        reinterpret_cast<float4*>(sums + i64(rows_index(p, batch, head, first)) * kPieces * kPieceFloats);
     float values[32 * KeyTile::kSlabs];
 #pragma unroll
     for (int i = 0; i < 32 * KeyTile::kSlabs; i += 4) {
@@ -100,7 +112,7 @@ extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_co
     for (int row = 0; row < 2; ++row) {
       const int query = first + 16 * warp_in_warpgroup() + fragment_row(row);
       Element* to = static_cast<Element*>(p.d_query) + row_index(p, batch, query, head) * kHeadSize;
-      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, kPlainScale ? p.scale : 1);
+      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, kPlainScale && !kDrain ? p.scale : 1);
     }
   }
 }

@@ -56,6 +56,19 @@ struct alignas(1024) Tile {
     for (int step = 0; step < N / 4; ++step) read(pairs + 4 * step, step, first_row);
   }
 
+  // Rounds an accumulator to T, each of its two rows times a factor.
+  template <typename T>
+  DEVICE void write_all(const float (&values)[kColumns / 2], const float (&factors)[2], int first_row = 0) {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 8 * step; i < 8 * step + 8; i += 2)
+        pairs[i / 2 % 4] = pack<T>(values[i] * factors[row_of(i)], values[i + 1] * factors[row_of(i)]);
+      write(pairs, step, first_row);
+    }
+  }
+
   // Like `read`, of the transpose: this warp's 16 of a slab's columns, at rows 16 * step.
   DEVICE void read_transposed(u32* pairs, int step, int slab) const {
     load_matrices_transposed(pairs, own_columns(slab, step));
@@ -74,7 +87,7 @@ struct alignas(1024) Tile {
   DEVICE u32 own_rows(int first_row, int step) const {
     const int lane = lane_index();
     const u32 first_chunk = (16 * warp_in_warpgroup() + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
-    return address(first_row, step / 4) + (first_chunk ^ step % 4 * 32);
+    return ((address(first_row) + first_chunk) ^ step % 4 * 32) + step / 4 * kSlabBytes;
   }
 
   DEVICE u32 own_columns(int slab, int step) const {

@@ -1,0 +1,70 @@
+"""What the choice of Hopper kernels and tiles depends on."""
+
+from typing import NamedTuple
+
+from jaxflash.backends.cuda.passes import Sizes, round_up
+from jaxflash.spec import Operands, Spec
+
+# Lengths matter only through these classes, so nearly every new length reuses compiled kernels.
+_BRIEF_KEYS = 512
+_SHORT_KEYS = 2048
+
+
+class Traits(NamedTuple):
+    head_size: int
+    value_size: int
+    packed_heads: int  # how many heads of a group share a warpgroup's 64 rows
+    window: int | None  # the keys that one query can see, if the window alone makes it brief
+    brief: bool  # whether a query sees so few keys that passes over memory cost more than products
+    short: bool  # whether it sees so few that starting and finishing a tile matter
+    offsets_per_query: bool
+    has_bias: bool
+    stages_bias: bool  # whether the copy engine can fetch the bias
+    only_bias: bool  # whether such a bias is all that keeps the call from being plain
+    options: int  # how many of those that act on single scores, and so take registers from the products
+
+    @classmethod
+    def of(cls, spec: Spec, operands: Operands) -> "Traits":
+        sizes, bias = Sizes.of(spec, operands), operands.bias
+        window = None if spec.left is None or spec.right is None else spec.left + spec.right + 1
+        if window is not None and not 0 < window <= _BRIEF_KEYS + 1:
+            window = None
+        stages_bias = (
+            bias is not None
+            and bias.dtype.itemsize == 2
+            and bias.shape[-2:] == (sizes.queries, sizes.keys)
+            and sizes.queries > 1
+            and sizes.keys % 8 == 0
+            and max(sizes.head_size, sizes.value_size) <= 128
+        )
+        per_score = (bias, operands.mask, operands.alibi_slopes, operands.scale, operands.dropout_seeds, spec.softcap)
+        options = sum(option is not None for option in per_score)
+        return cls(
+            head_size=sizes.head_size,
+            value_size=sizes.value_size,
+            packed_heads=1 if stages_bias else _packed_heads(sizes.group, window is not None),
+            window=window,
+            brief=window is not None or sizes.keys <= _BRIEF_KEYS,
+            short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
+            offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
+            has_bias=bias is not None,
+            stages_bias=stages_bias,
+            only_bias=stages_bias and options == 1 and operands.query_segments is None,
+            options=options,
+        )
+
+    @property
+    def size(self) -> int:
+        """The larger head size, in whole slabs of shared memory."""
+        return round_up(max(self.head_size, self.value_size), 64)
+
+    @property
+    def tokens(self) -> int:
+        """Of one warpgroup."""
+        return 64 // self.packed_heads
+
+
+def _packed_heads(group: int, narrow: bool) -> int:
+    """More heads mean fewer tokens, and so fewer keys, which under a narrow window is worth some unused rows."""
+    spare_rows = 9 if narrow else 1
+    return max(heads for heads in range(1, 17) if group % heads == 0 and 64 % heads <= spare_rows)
