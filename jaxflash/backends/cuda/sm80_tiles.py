@@ -86,7 +86,8 @@ TILES = {
     ],
     "bias_gradient": [
         Tiles(128,  1,    False, 2,      4,    64,     64,  1),
-        Tiles(256,  3,    False, 1,      4,    64,     32,  1),
+        Tiles(128,  2,    False, 1,      4,    64,     32,  1),
+        Tiles(256,  3,    False, 1,      4,    64,     16,  1),
         Tiles(256,  3,    False, 1,      2,    32,     16,  1),
         Tiles(256,  3,    False, 1,      1,    16,     16,  1),
     ],

@@ -109,7 +109,7 @@ DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& st
   const int first = visit.first + column;
   float dots[kKeyStrips][N / 2] = {}, d_weights[kKeyStrips][N / 2] = {};
   multiply<Over::kHead, kHeadSize>(dots, View<KeyTile>{memory.keys, PairGrid::row()}.left(),
-                                   View<QueryTile>{stage.queries(), column}.right_transposed());
+                                   View<QueryTile>{stage.queries(), column, 0, anew(lane_index())}.right_transposed());
   meanwhile();
   lines.hide<N>(p, dots, first, visit.mixed, block.describe(p));
   if constexpr (kNeedsScoreGradient) {
@@ -133,14 +133,15 @@ DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& st
           if constexpr (kWantsBias) add_to_bias(i, low.d_score), add_to_bias(i + 1, high.d_score);
         });
   }
+  const u32 lane = anew(lane_index());
 #pragma unroll
   for (int strip = 0; strip < kKeyStrips; ++strip) {
 #pragma unroll
     for (int n = 0; n < N / 16; ++n) {
       if constexpr (kWantsValue)
-        View<PairTile, N>{memory.weights, PairGrid::row(), column}.store(strip, n, weights[strip][n]);
+        View<PairTile, N>{memory.weights, PairGrid::row(), column, lane}.store(strip, n, weights[strip][n]);
       if constexpr (kWantsQuery || kWantsKey)
-        View<PairTile, N>{memory.d_dots, PairGrid::row(), column}.store(strip, n, d_dots[strip][n]);
+        View<PairTile, N>{memory.d_dots, PairGrid::row(), column, lane}.store(strip, n, d_dots[strip][n]);
     }
   }
 }

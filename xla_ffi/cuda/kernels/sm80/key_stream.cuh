@@ -48,8 +48,8 @@ class KeyStream {
   DEVICE int first_key() const { return ahead_[0].step.index; }
   DEVICE bool mixed() const { return ahead_[0].step.mixed; }
 
-  DEVICE View<KeyTile> take_keys() { return {take<true>()}; }
-  DEVICE View<ValueTile> take_values() { return {take<false>()}; }
+  DEVICE View<KeyTile> take_keys() { return {take<true>(), 0, 0, anew(lane_index())}; }
+  DEVICE View<ValueTile> take_values() { return {take<false>(), 0, 0, anew(lane_index())}; }
 
   DEVICE void advance() {
 #pragma unroll

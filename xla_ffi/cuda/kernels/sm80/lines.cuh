@@ -20,7 +20,8 @@ struct Lines {
     Span own{0, kIntMax};
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
-      const Span span = of_strip[i / 2][i % 2].reach.span;
+      const Reach& reach = of_strip[i / 2][i % 2].reach;
+      const Span span = reach.holes ? Span{} : reach.span;
       own = {max(own.begin, span.begin), min(own.end, span.end)};
     }
     clear = {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)};
@@ -30,7 +31,7 @@ struct Lines {
   // tiles describe the lines again.
   template <int N, typename Describe>
   DEVICE void hide(const Params& p, float (&scores)[kCount][N / 2], int first, bool mixed, Describe describe) const {
-    constexpr bool kDescribeAgain = kPlainScores && !kHasSegments && !kHasMask && !kHasDropout;
+    constexpr bool kDescribeAgain = kPlainScores && !kHasMask && !kHasDropout;
     Lines lines = *this;
     if constexpr (kDescribeAgain) {
       if (__all_sync(kAllLanes, clear.begin <= first && first + N <= clear.end)) return;
