@@ -77,6 +77,8 @@ def wide_spread():
     calls = itertools.product(KERNELS, ("bf16", "f32", "highest"), sizes)
     turns = zip(calls, itertools.cycle(SHARED_KB), itertools.cycle(options), itertools.cycle((1, 2, 4, 8, 1, 2, 16, 1)))
     for (kernel, dtype, size), architecture, chosen, queries in turns:
+        if (kernel, dtype, chosen) == ("key_gradient", "bf16", ("key_lengths",)):
+            continue  # the largest tiles with lengths have their own test below
         yield case(kernel, architecture, dtype, size, chosen, queries, marks=pytest.mark.slow)
 
 

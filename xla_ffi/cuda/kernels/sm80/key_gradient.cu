@@ -250,7 +250,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
 }
 
 #define ROUNDING_KERNEL(name) \
-  extern "C" __global__ __launch_bounds__(32 * kRoundingWarps) void name(const __grid_constant__ Params p, Sums sums)
+  extern "C" __global__ __launch_bounds__(32 * kRoundingWarps, 1) void name(const __grid_constant__ Params p, Sums sums)
 
 ROUNDING_KERNEL(round_d_query) {
   round_sum<kHeadSize, kHeadWidth>(sums.query, 1, p.d_query, p.batch, p.queries, p.heads, dot_factor(p));

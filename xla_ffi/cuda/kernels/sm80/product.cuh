@@ -53,7 +53,8 @@ DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& ri
 template <Over kOver, int kDepth, int kStrips, int kValues, typename Left, typename Right>
 DEVICE void multiply(float (&sums)[kStrips][kValues], Left left, Right right) {
   constexpr int kSteps = ceil_div(kDepth, 16), kUnroll = kOver == Over::kHead && kParts > 1 && kSteps > 4 ? 2 : kSteps;
-  constexpr int kColumns = kValues / 8, kStretch = kParts > 1 && kColumns > 4 ? 8 / kParts : kColumns;
+  constexpr int kColumns = kValues / 8,
+                kStretch = kParts > 1 && kColumns > 4 ? (kParts * kColumns > 24 ? 2 : 4) : kColumns;
 #pragma unroll kUnroll
   for (int k = 0; k < kSteps; ++k) {
     Operand lefts[kStrips];
