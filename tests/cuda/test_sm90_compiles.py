@@ -35,6 +35,7 @@ QUICK = [
     case((64, 64)),
     case((64, 64), left=127),
     case((128, 128), dtype=jnp.float16),
+    case((128, 128), "query_segments"),
     case((256, 256)),
     case((64, 64), "bias"),
     case((96, 96), EVERYTHING),

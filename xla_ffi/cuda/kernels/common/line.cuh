@@ -38,8 +38,7 @@ struct Line {
 
   Reach reach;
   int token;  // kept inside the arrays
-  const int* column_segments;
-  int segment;
+  int entry;  // of the batch
   float scale, alibi_slope;
   i64 bias_offset;
   const u8* mask;
@@ -49,10 +48,7 @@ struct Line {
   DEVICE void set_token(const Params& p, int batch, int index) {
     reach = reach_of<kSide, kHasSegments>(p, batch, index);
     token = min(index, capacity<kSide>(p) - 1);
-    if constexpr (kHasSegments) {
-      column_segments = segment_ids<kOther<kSide>>(p, batch);
-      segment = segment_ids<kSide>(p, batch)[token];
-    }
+    entry = batch;
   }
 
   // Follows `set_token`. `head` is a query head.
@@ -81,7 +77,10 @@ struct Line {
   DEVICE RowBits<N> visible(const Params& p, int first, bool mixed) const {
     auto bits = RowBits<N>::between(reach.span.begin - first, reach.span.end - first);
     if constexpr (kHasSegments) {
-      if (reach.holes) bits.keep_if([&](int column) { return column_segments[inside(p, first + column)] == segment; });
+      if (reach.holes) {
+        const int *ids = segment_ids<kOther<kSide>>(p, entry), own = segment_ids<kSide>(p, entry)[token];
+        bits.keep_if([&](int column) { return ids[inside(p, first + column)] == own; });
+      }
     }
     if constexpr (kHasMask) {
       if (mixed) bits.keep_if([&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; });

@@ -44,7 +44,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       const u32 stage = control.query_ring.stage(use);
       const QueryStep& step = control.steps[stage];
       control.query_ring.await_full(use);
-      const int query = step.first_query, head = step.head;
+      int query = step.first_query, head = step.head;
       if (!kWantQuery && uniform(query >= own.end || query + kQueryTile <= own.begin)) {
         control.query_ring.release(use);
         continue;
@@ -64,10 +64,11 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
         commit_products();
       }
       if constexpr (kWantQuery && kDrain == 2) query_sums.add_piece();
-      const ColumnStat lses(step.lse);
+      query = uniform(query), head = uniform(head);  // only now, so that the products do not wait for their load
+      const Lses lses(step.lse);
       await_products<kWantKey>(dots);
       weigh(p, lines, step, lses, query, buffers.bias[stage], consumer, kept, dots, weights);
-      const ColumnStat deltas(step.delta);
+      const Deltas deltas(step.delta);
       if constexpr (kWantValue) {
         begin_products(weights, d_value);
         multiply_add(d_value, weights, buffers.d_outs[stage]);
@@ -97,7 +98,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       }
       if constexpr (kWantKey) pin(d_key);
       if constexpr (kWantValue) pin(d_value);
-      if constexpr (kWantQuery) query_sums.note_step(batch, uniform(head), uniform(query));
+      if constexpr (kWantQuery) query_sums.note_step(batch, head, query);
     }
 
     if constexpr (kWantQuery) {

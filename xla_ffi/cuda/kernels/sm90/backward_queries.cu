@@ -17,10 +17,16 @@ struct Rows {
   QueryTile query;
   OutTile outs[kOutTiles];  // dO, then O
 
-  DEVICE static void prefetch(const Params& p, int batch, int head, int token, int tokens) {
+  DEVICE static void prefetch_stats(const Params& p, int batch, int head, int token, int tokens) {
 #pragma unroll 1
     for (int query = token + lane_index(); kWritesStats && query < min(token + tokens, p.queries); query += 32)
       prefetch_to_l2(p.lse + row_index(p, batch, query, head));
+  }
+
+  DEVICE static void prefetch(const QueryMajor& plan, Coordinates at) {
+    QueryTile::prefetch(plan.query, at);
+    OutTile::prefetch(plan.d_out, at);
+    if constexpr (kWritesStats) OutTile::prefetch(plan.out, at);
   }
 
   DEVICE void load(const QueryMajor& plan, Coordinates at, Barrier& done) {

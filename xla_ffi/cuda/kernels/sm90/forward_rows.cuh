@@ -14,7 +14,8 @@ union Rows {
   QueryTile query;
   OutTile out;
 
-  DEVICE static void prefetch(const Params&, int, int, int, int) {}
+  DEVICE static void prefetch_stats(const Params&, int, int, int, int) {}
+  DEVICE static void prefetch(const QueryMajor& plan, Coordinates at) { QueryTile::prefetch(plan.query, at); }
   DEVICE void load(const QueryMajor& plan, Coordinates at, Barrier& done) { query.load(plan.query, at, done); }
   DEVICE OutTile& result() { return out; }
 };

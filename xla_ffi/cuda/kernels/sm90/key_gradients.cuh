@@ -11,8 +11,8 @@ using Kept = RowBits<kQueryTile>[2];
 
 // One statistic of a step's queries. Loads are slow while products keep shared memory busy, so where registers allow
 // they are all made at once, ahead of their use.
+template <bool kAhead>
 struct ColumnStat {
-  static constexpr bool kAhead = kPlainScores && !kHasDropout && !kHasMask;
   const float* stat;
   float2 pairs[kQueryTile / 8];
 
@@ -26,6 +26,10 @@ struct ColumnStat {
     return kAhead ? pairs[i / 4] : *reinterpret_cast<const float2*>(stat + column_of(i));
   }
 };
+
+inline constexpr bool kSpareRegisters = kPlainScores && !kHasDropout && !kHasMask;
+using Lses = ColumnStat<kSpareRegisters>;
+using Deltas = ColumnStat<kSpareRegisters && !(kHasSegments && kHeadWidth + kValueWidth > 192)>;
 
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
 #pragma unroll
@@ -42,7 +46,7 @@ DEVICE void start_step(const Params& p, int batch, int head, int query, Lines& l
 }
 
 // Turns dot products into the weights that multiply dO, and leaves in their place each one's factor in its gradient.
-DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, const ColumnStat& lses, int query,
+DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, const Lses& lses, int query,
                   const BiasTile& bias_tile, int slab, const Kept& kept, float (&dots)[kQueryTile / 2],
                   u32 (&weights)[kQueryTile / 4]) {
   const bool mixed = kHasMask && uniform(step.mixed);
@@ -57,7 +61,7 @@ DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, co
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 2) {
     const int row = row_of(first);
-    const float2 lse = lses[first], max = kHasBias ? ColumnStat(step.max)[first] : float2{};
+    const float2 lse = lses[first], max = kHasBias ? ColumnStat<false>(step.max)[first] : float2{};
     float2 bias;
     if constexpr (kStagesBias) {
       if (first % 8 == 0) bias_tile.read_transposed(bias_pairs, first / 8, slab);
@@ -78,7 +82,7 @@ DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, co
   }
 }
 
-DEVICE void differentiate(const Params& p, const ColumnStat& deltas, const Kept& kept,
+DEVICE void differentiate(const Params& p, const Deltas& deltas, const Kept& kept,
                           const float (&factors)[kQueryTile / 2], const float (&d_weights)[kQueryTile / 2],
                           u32 (&d_dots)[kQueryTile / 4]) {
   const auto d_dot = [&](int i, float delta) {

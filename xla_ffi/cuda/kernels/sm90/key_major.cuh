@@ -76,6 +76,11 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     if (assigned.rank < 0) continue;
     const int batch = assigned.batch, key = assigned.rank * kKeyTile;
     const auto [kv_head, split] = divide(assigned.part, plan.splits);
+    if (kKeyStages == 1 && elected()) {  // since the load itself has to wait for the previous tile's last step
+      const Coordinates at = token_box<Side::kKey>(p, batch, kv_head, key);
+      KeyTile::prefetch(plan.key, at);
+      ValueTile::prefetch(plan.value, at);
+    }
     const Span span = reach_of_tile<Side::kKey, kHasSegments>(p, batch, key, kKeyTile);
     const int first_tile = span.begin / kQueryTile, tiles = ceil_div(span.end, kQueryTile) - first_tile;
     const auto [share, spare] = divide(tiles * p.group, plan.splits);

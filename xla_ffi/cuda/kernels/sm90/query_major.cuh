@@ -72,7 +72,13 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
     };
     const int tiles = count_unmasked(steps, content);
 
-    Rows::prefetch(p, batch, head, token, tokens);
+    Rows::prefetch_stats(p, batch, head, token, tokens);
+    if (kQueryStages == 1 && elected()) {  // since the load itself has to wait for the previous result
+      Coordinates at = token_box<Side::kQuery>(p, batch, head, token);
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer, at.x[2] += plan.warpgroup_tokens)
+        Rows::prefetch(plan, at);
+    }
     shared.row_ring.await_empty(item);
     if (elected()) {
       const u32 stage = shared.row_ring.stage(item);
