@@ -13,6 +13,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 * kConsumers);
 
+// Wide heads leave no registers to keep segmented lines in, so the steps that need them find them again.
+inline constexpr bool kRefindsLines = kSpareRegisters && kHasSegments && kHeadWidth + kValueWidth > 192;
+
+// The queries that all of a warp's keys see.
+DEVICE Span seen_by_all(const Lines& lines) {
+  const Reach &a = lines[0].reach, &b = lines[1].reach;
+  return {__reduce_max_sync(kAllLanes, max(a.span.begin, b.span.begin)),
+          __reduce_min_sync(kAllLanes, a.holes || b.holes ? 0 : min(a.span.end, b.span.end))};
+}
+
 DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int consumer) {
   KeyMajorBuffers& buffers = shared.buffers;
   KeyMajorControl& control = shared.control;
@@ -27,6 +37,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
 
     Lines lines;
     find_lines(p, work, first_key, lines);
+    const Span open = kRefindsLines ? seen_by_all(lines) : Span{};
     Span own{};
     if constexpr (!kWantQuery) {
       own = reach_of_tile<Side::kKey, kHasSegments>(p, batch, first_key, 64);
@@ -65,10 +76,15 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       }
       if constexpr (kWantQuery && kDrain == 2) query_sums.add_piece();
       query = uniform(query), head = uniform(head);  // only now, so that the products do not wait for their load
-      const Lses lses(step.lse);
+      if constexpr (kRefindsLines) {
+        lines[0] = lines[1] = {.reach = {open}};
+        if (query < open.begin || query + kQueryTile > open.end)
+          find_lines(p, work, work.first_key + 64 * consumer, lines);
+      }
+      const EarlyStat lses(step.lse);
       await_products<kWantKey>(dots);
       weigh(p, lines, step, lses, query, buffers.bias[stage], consumer, kept, dots, weights);
-      const Deltas deltas(step.delta);
+      const EarlyStat deltas(step.delta);
       if constexpr (kWantValue) {
         begin_products(weights, d_value);
         multiply_add(d_value, weights, buffers.d_outs[stage]);

@@ -26,7 +26,7 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
   const QueryStep& step = shared.control.steps[view.stage];
   float dots[kQueryTile / 2];
   u32 weights[kQueryTile / 4];
-  const Lses lses(step.lse);
+  const EarlyStat lses(step.lse);
   begin_products();
   multiply_by_transpose(dots, buffers.keys[view.key_stage], 0, buffers.queries[view.stage]);
   commit_products();
@@ -53,7 +53,7 @@ DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, f
   KeyMajorBuffers& buffers = shared.buffers;
   float d_weights[kQueryTile / 2], factors[kQueryTile / 2];
   u32 d_dots[kQueryTile / 4];
-  const Deltas deltas(shared.control.steps[view.stage].delta);
+  const EarlyStat deltas(shared.control.steps[view.stage].delta);
   begin_products();
   multiply_by_transpose(d_weights, buffers.values[view.key_stage], 0, buffers.d_outs[view.stage]);
   commit_products();

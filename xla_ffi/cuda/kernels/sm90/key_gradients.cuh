@@ -28,8 +28,7 @@ struct ColumnStat {
 };
 
 inline constexpr bool kSpareRegisters = kPlainScores && !kHasDropout && !kHasMask;
-using Lses = ColumnStat<kSpareRegisters>;
-using Deltas = ColumnStat<kSpareRegisters && !(kHasSegments && kHeadWidth + kValueWidth > 192)>;
+using EarlyStat = ColumnStat<kSpareRegisters>;
 
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
 #pragma unroll
@@ -46,7 +45,7 @@ DEVICE void start_step(const Params& p, int batch, int head, int query, Lines& l
 }
 
 // Turns dot products into the weights that multiply dO, and leaves in their place each one's factor in its gradient.
-DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, const Lses& lses, int query,
+DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, const EarlyStat& lses, int query,
                   const BiasTile& bias_tile, int slab, const Kept& kept, float (&dots)[kQueryTile / 2],
                   u32 (&weights)[kQueryTile / 4]) {
   const bool mixed = kHasMask && uniform(step.mixed);
@@ -82,7 +81,7 @@ DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, co
   }
 }
 
-DEVICE void differentiate(const Params& p, const Deltas& deltas, const Kept& kept,
+DEVICE void differentiate(const Params& p, const EarlyStat& deltas, const Kept& kept,
                           const float (&factors)[kQueryTile / 2], const float (&d_weights)[kQueryTile / 2],
                           u32 (&d_dots)[kQueryTile / 4]) {
   const auto d_dot = [&](int i, float delta) {
