@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
-from contract.calls import BF16, FP16, bias, dense, mask, segments
+from contract.calls import BF16, FP16, bias, dense, mask, normal, segments
 from contract.cases import CAUSAL, WITH_LSE, attention, lengths, traced
 from contract.checking import check
+
+import jaxflash
 
 BAND = {"local_window_size": (127, 0), "sinks": True}
 BLOCKS = mask("b1ts", 0.5, 128)
@@ -34,15 +37,15 @@ CASES = {
     "staged_bias": attention(300, 328, heads=(12, 12), batch=(6,), bias=bias("1nts", BF16, hidden=0.1)),
     "staged_bias_window": attention(400, 392, d=128, dtype=FP16, local_window_size=(99, 30), bias=bias("b1ts", FP16)),
     "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264])),
-    "mask_beside_summed_dq": attention(300, 700, mask=BLOCKS),
-    "dropout_beside_summed_dq": attention(300, 700, dropout_rate=0.2, segment_ids=segments(2, pair=True)),
-    "scale_beside_summed_dq": attention(300, 700, scale=traced(-0.1), wanted=("query", "key", "value")),
-    "bias_beside_summed_dq": attention(600, heads=(4, 2), batch=(2, 3), **CAUSAL, bias=bias("nts", BF16), sinks=True),
-    "summed_dq_lengths": attention(700, d=96, batch=(3,), **CAUSAL, **lengths([700, 65, 333], [700, 700, 0])),
+    "mask_beside_summed_dq": attention(150, 1100, mask=BLOCKS),
+    "dropout_beside_summed_dq": attention(150, 1100, dropout_rate=0.2, segment_ids=segments(2, pair=True)),
+    "scale_beside_summed_dq": attention(150, 1100, scale=traced(-0.1), wanted=("query", "key", "value")),
+    "bias_beside_summed_dq": attention(1048, heads=(2, 1), batch=(2, 2), **CAUSAL, bias=bias("nts", BF16), sinks=True),
+    "summed_dq_lengths": attention(200, 1100, d=96, batch=(3,), **lengths([200, 65, 133], [1100, 700, 0])),
     "summed_dq_head_128": attention(1100, heads=(6, 2), d=128, **CAUSAL, dtype=FP16, sinks=True),
     "summed_dq_packed": attention(1300, heads=(8, 2), d=128, **CAUSAL, segment_ids=segments(4, padded=True)),
-    "summed_dq_many_rounds": attention(200, 600, heads=(16, 16), batch=(4,), d=128),
-    "summed_dq_paired": attention(520, heads=(11, 11), batch=(4,), **CAUSAL, wanted=("query", "key")),
+    "summed_dq_many_rounds": attention(130, 1030, heads=(8, 8), batch=(4,), d=128),
+    "summed_dq_paired": attention(1030, heads=(13, 13), batch=(2,), **CAUSAL, wanted=("query", "key")),
     "staged_bias_reproducible": attention(200, 264, d=96, bias=bias("11ts", BF16), reproducible=True, dropout_rate=0.1),
 }
 # fmt: on
@@ -66,3 +69,30 @@ def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, dtype, dir
     query[..., 0] = 8
     key[..., 0] = np.linspace(-60, 60, 900)[::direction, None]
     check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
+
+
+@pytest.mark.parametrize(
+    "size, has_bias, options",
+    [
+        (64, True, {}),
+        (64, False, CAUSAL),
+        (64, False, {"local_window_size": (127, 0)}),
+        (128, False, {}),
+        (256, False, {}),
+    ],
+)
+def test_a_full_card_gives_the_same_bits_every_time(implementation, size, has_bias, options):
+    """A buffer that is refilled too soon shows only under load, and then differently in each run."""
+    rng = np.random.default_rng(0)
+    arrays = [normal(rng, (4, 2048, heads, size), BF16) for heads in (16, 2, 2)]
+    arrays = jax.device_put(arrays + [normal(rng, (1, 1, 2048, 2048), BF16)] * has_bias)
+
+    @jax.jit
+    def both_passes(*arrays):
+        out, pullback = jax.vjp(lambda *arrays: jaxflash.attention(*arrays, reproducible=True, **options), *arrays)
+        return out, *pullback(arrays[0])
+
+    first = jax.device_get(both_passes(*arrays))
+    for _ in range(8):
+        for again, expected in zip(jax.device_get(both_passes(*arrays)), first, strict=True):
+            assert again.tobytes() == expected.tobytes()

@@ -36,8 +36,9 @@ class KeyTiles:
     query_stages: int = 4  # at most: see `fit_key_tiles`
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
     sums_queries: bool = False  # whether it also sums dQ, in a float32 buffer
+    adds_late: bool = False  # whether a step's dQ leaves during the next step; for two slabs only
+    loads_stats_early: bool = True
     producer_registers: int = 40
-    drain: int = 0
 
     @property
     def consumers(self) -> int:
@@ -77,7 +78,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
     # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
     fused = wanted.query and wanted.key and not reproducible and not traits.brief
     if traits.only_bias and size == 64:
-        return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, sums_queries=fused))
+        return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
     if traits.options and size == 64:
         fused = fused and traits.options == 1 and not (wanted.bias or wanted.scale)
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
@@ -87,7 +88,9 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
         queries = QueryTiles(3, _even_tile(traits, 3, 80), writes_stats=True)
         return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, sums_queries=fused))
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
-    return BackwardTiles(queries, KeyTiles(128, 64, sums_queries=fused, producer_registers=24))
+    if fused and traits.head_size > 64:
+        return BackwardTiles(queries, KeyTiles(128, 64, sums_queries=True, adds_late=True, producer_registers=24))
+    return BackwardTiles(queries, KeyTiles(128, 64, 2, producer_registers=24))
 
 
 def bias_keys(traits: Traits) -> int:
@@ -100,7 +103,7 @@ def _band(traits: Traits) -> QueryTiles | None:
     if traits.window is None or traits.offsets_per_query or traits.size > 128:
         return None
     own = round_up(traits.window - 1 + traits.tokens + 7, 16)  # a consumer's keys start on a multiple of eight
-    for consumers, widest in ((4, 144), (3, 224), (2, 256)) if traits.size == 64 else ((3, 160), (2, 256)):
+    for consumers, widest in ((3, 224), (2, 256)) if traits.size == 64 else ((3, 160), (2, 256)):
         keys = max(own, round_up(traits.window - 1 + consumers * traits.tokens, 16))
         for query_stages in (3, 2):
             tiles = QueryTiles(consumers, keys, query_stages, band_keys=own)

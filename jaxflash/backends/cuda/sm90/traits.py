@@ -6,7 +6,7 @@ from jaxflash.backends.cuda.passes import Sizes, round_up
 from jaxflash.spec import Operands, Spec
 
 # Lengths matter only through these classes, so nearly every new length reuses compiled kernels.
-_BRIEF_KEYS = 512
+_BRIEF_KEYS = 1024
 _SHORT_KEYS = 2048
 
 
@@ -17,6 +17,7 @@ class Traits(NamedTuple):
     window: int | None  # the keys that one query can see, if the window alone makes it brief
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
     short: bool  # whether it sees so few that starting and finishing a tile matter
+    segments: bool
     offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
@@ -46,6 +47,7 @@ class Traits(NamedTuple):
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
+            segments=operands.query_segments is not None,
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,

@@ -68,13 +68,12 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       begin_products();
       keys.times_transpose(dots, buffers.queries[stage]);
       commit_products();
-      if constexpr (kWantQuery && kDrain == 1) query_sums.add_piece();
+      if constexpr (kAddsLate) query_sums.add_piece();
       if constexpr (kWantKey) {
-        if constexpr (kWantQuery && kDrain == 1) begin_products();
+        if constexpr (kAddsLate) begin_products();
         values.times_transpose(d_weights, buffers.d_outs[stage]);
         commit_products();
       }
-      if constexpr (kWantQuery && kDrain == 2) query_sums.add_piece();
       query = uniform(query), head = uniform(head);  // only now, so that the products do not wait for their load
       if constexpr (kRefindsLines) {
         lines[0] = lines[1] = {.reach = {open}};
@@ -100,13 +99,13 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       }
 
       if constexpr (kWantQuery) query_sums.publish(use);
-      if (kWantQuery && ((kDrain && kPieces == 2) || (use != first_use && query_sums.has_piece(use - 1)))) {
+      if (kWantQuery && (kAddsLate || (use != first_use && query_sums.has_piece(use - 1)))) {
         query_sums.start_piece(use - 1);
         keep_alive();
         await_products<1>();
         control.query_ring.release(use);
         query_sums.finish_piece(use - 1);
-        if constexpr (kDrain == 0) query_sums.add_piece();
+        if constexpr (!kAddsLate) query_sums.add_piece();
       } else {
         keep_alive();
         await_products<0>();
@@ -118,7 +117,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
     }
 
     if constexpr (kWantQuery) {
-      if constexpr (kDrain) query_sums.add_piece();
+      if constexpr (kAddsLate) query_sums.add_piece();
       if (steps > 0 && query_sums.has_piece(use - 1)) {
         query_sums.start_piece(use - 1);
         query_sums.finish_piece(use - 1);

@@ -97,6 +97,7 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
     });
+    walk.release_bias();
   }
 }
 

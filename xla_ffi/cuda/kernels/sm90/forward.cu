@@ -43,6 +43,7 @@ DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile 
   softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) {
     weights[i / 2] = pack<Element>(kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
   });
+  walk.release_bias();
 }
 
 DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {

@@ -226,7 +226,16 @@ struct QueryWalk {
         }
       }
     }
-    if constexpr (kBiasStages) shared.bias_ring.release(use);
+  }
+
+  // An arrival may overtake this warp's loads, and let the copy engine overwrite the tile under them, unless a fence
+  // comes between. That is cheapest once the loaded values have been used.
+  DEVICE void release_bias() {
+    if constexpr (kBiasStages) {
+      fence_async_proxy();
+      __syncwarp();
+      shared.bias_ring.release(use);
+    }
   }
 
   // Stores the result, each row times its factor, and moves on.

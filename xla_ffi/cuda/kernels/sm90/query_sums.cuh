@@ -11,6 +11,10 @@ inline constexpr int kPieces = KeyTile::kSlabs;
 inline constexpr int kPieceFloats = 64 * 64;
 static_assert(!kWantQuery || (kConsumers == 2 && kQueryTile == 64 && kWantKey && kPieces <= 2));
 
+// With kAddsLate a piece is added during the next step's first product. Every step then multiplies one, since ptxas
+// needs that to be unconditional; an item's first is of stale memory, and is dropped.
+static_assert(!kAddsLate || (kWantQuery && kPieces == 2));
+
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
 
 struct alignas(1024) PieceStaging {
@@ -60,7 +64,7 @@ struct QuerySums {
 
   // `use` is the step noted last.
   DEVICE void start_piece(u32 use) {
-    if (!kDrain || latest_rows >= 0) ring.await_full(use);
+    if (!kAddsLate || latest_rows >= 0) ring.await_full(use);
     begin_products();
     multiply_transpose(product, buffers.d_dots[ring.stage(use)], 0, keys, kPieces == 2 ? consumer : 0);
     commit_products();
@@ -68,15 +72,16 @@ struct QuerySums {
 
   DEVICE void finish_piece(u32 use) {
     await_products<0>(product);
+    // Scaling here makes a real copy, without which ptxas would have the next product wait for the late addition.
 #pragma unroll
-    for (int i = 0; i < 32; ++i) piece[i] = kDrain ? product[i] * (kPlainScale ? p.scale : 1) : product[i];
-    if (!kDrain || latest_rows >= 0) ring.release(use);
+    for (int i = 0; i < 32; ++i) piece[i] = kAddsLate ? product[i] * (kPlainScale ? p.scale : 1) : product[i];
+    if (!kAddsLate || latest_rows >= 0) ring.release(use);
     piece_rows = latest_rows;
   }
 
   // Adds the finished piece to the sums, if there is one.
   DEVICE void add_piece() {
-    if (kDrain && piece_rows < 0) return;
+    if (kAddsLate && piece_rows < 0) return;
     const int warp = uniform(warp_in_warpgroup());
     float* own = plan.d_query_sums + (i64(piece_rows) * kPieces + (kPieces == 2 ? consumer : 0)) * kPieceFloats;
     auto& staged = buffers.staging[0].values[4 * consumer + warp];
@@ -112,7 +117,7 @@ extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_co
     for (int row = 0; row < 2; ++row) {
       const int query = first + 16 * warp_in_warpgroup() + fragment_row(row);
       Element* to = static_cast<Element*>(p.d_query) + row_index(p, batch, query, head) * kHeadSize;
-      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, kPlainScale && !kDrain ? p.scale : 1);
+      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, kPlainScale && !kAddsLate ? p.scale : 1);
     }
   }
 }
