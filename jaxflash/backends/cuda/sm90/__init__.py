@@ -44,10 +44,11 @@ def backward(
 
     # Any other bias gets its gradient from the dQ kernel, in no fixed order.
     has_bias_kernel = wanted.bias and (traits.stages_bias or spec.reproducible)
+    adds_to_bias = wanted.bias and not has_bias_kernel
     if has_bias_kernel:
         _add_bias_kernel(launch, spec, operands)
 
-    walks_keys = (wanted.query and not chosen.keys.sums_queries) or wanted.scale or wanted.bias > has_bias_kernel
+    walks_keys = (wanted.query and not chosen.keys.sums_queries) or wanted.scale or adds_to_bias
     launch.settings["prepares_rows"] = has_bias_kernel or not (walks_keys and chosen.queries.writes_stats)
     if walks_keys:
         _add_query_major(
@@ -58,7 +59,7 @@ def backward(
             tiles.fit_query_tiles(chosen.queries, traits, backward=True),
             kWritesStats=chosen.queries.writes_stats,
             kWantQuery=wanted.query,
-            kWantBias=wanted.bias and not has_bias_kernel,
+            kWantBias=adds_to_bias,
             kWantScale=wanted.scale,
         )
     launch.settings["stats_in_d_query"] = False
@@ -120,7 +121,6 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kStagesBias=traits.stages_bias,
         kRowsInRegisters=chosen.rows_in_registers,
         kAddsLate=chosen.adds_late and chosen.sums_queries,
-        kLoadsStatsEarly=chosen.loads_stats_early,
         kWantQuery=chosen.sums_queries,
         kWantKey=wanted.key,
         kWantValue=wanted.value,

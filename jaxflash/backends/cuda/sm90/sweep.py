@@ -58,7 +58,9 @@ def forward_variants(chosen: QueryTiles) -> list[QueryTiles]:
 
 def backward_variants(chosen: BackwardTiles) -> list[BackwardTiles]:
     split = replace(chosen.keys, sums_queries=False)
-    keys = [chosen.keys, replace(chosen.keys, sums_queries=True), replace(chosen.keys, rows_in_registers=0)]
+    keys = [chosen.keys, replace(chosen.keys, rows_in_registers=0), replace(chosen.keys, adds_late=False)]
+    if chosen.keys.keys == 128:  # the kernel for wide heads cannot sum dQ
+        keys.append(replace(chosen.keys, sums_queries=True))
     variants = [chosen._replace(keys=one) for one in keys]
     return list(dict.fromkeys(variants + [BackwardTiles(one, split) for one in _query_variants(chosen.queries)]))
 
@@ -72,9 +74,9 @@ def _compile(spec: Spec, operands: Operands, variant: QueryTiles | BackwardTiles
         logs = [compiler.compile_program(program).log for program in launch.programs.values()]
     except RuntimeError:
         return None
-    least_stages = 2 if isinstance(variant, QueryTiles) else 1
-    stages = [dict(program.constants).get("kKeyStages", least_stages) for program in launch.programs.values()]
-    if any(re.search(r"[1-9]\d* bytes spill|C75\d\d", log) for log in logs) or min(map(int, stages)) < least_stages:
+    rings = {"forward": "kKeyStages", "queries": "kKeyStages", "keys": "kQueryStages"}
+    stages = [int(dict(one.constants)[rings[role]]) for role, one in launch.programs.items() if role in rings]
+    if any(re.search(r"[1-9]\d* bytes spill|C75\d\d", log) for log in logs) or min(stages) < 2:
         return None
 
     attributes, outputs = launch.attributes(), cuda.forward(spec, operands)

@@ -37,7 +37,6 @@ class KeyTiles:
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
     sums_queries: bool = False  # whether it also sums dQ, in a float32 buffer
     adds_late: bool = False  # whether a step's dQ leaves during the next step; for two slabs only
-    loads_stats_early: bool = True
     producer_registers: int = 40
 
     @property

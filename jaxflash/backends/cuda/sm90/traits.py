@@ -17,7 +17,6 @@ class Traits(NamedTuple):
     window: int | None  # the keys that one query can see, if the window alone makes it brief
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
     short: bool  # whether it sees so few that starting and finishing a tile matter
-    segments: bool
     offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
@@ -47,7 +46,6 @@ class Traits(NamedTuple):
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
-            segments=operands.query_segments is not None,
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,

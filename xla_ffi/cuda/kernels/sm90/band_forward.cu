@@ -1,7 +1,7 @@
 // The forward pass on Hopper for windows so narrow that one tile holds all the keys of a block's queries.
 //
 // Each consumer takes just the kBandKeys of them that its own rows can see, in one softmax pass. The output and the
-// scores are never in registers together, which leaves room for more consumers to hide each other's latencies.
+// scores are never in registers together, which leaves room for three consumers to hide each other's latencies.
 #include "sm90/forward_rows.cuh"
 
 namespace jaxflash::cuda {

@@ -28,7 +28,7 @@ struct ColumnStat {
 };
 
 inline constexpr bool kSpareRegisters = kPlainScores && !kHasDropout && !kHasMask;
-using EarlyStat = ColumnStat<kLoadsStatsEarly && kSpareRegisters>;
+using EarlyStat = ColumnStat<kSpareRegisters>;
 
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
 #pragma unroll
