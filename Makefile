@@ -52,8 +52,8 @@ test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; 
 
 # From inside tests/, so that the wheel is imported and not the checkout.
 test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals, under its newest release
-	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) -k 'essential or not contract' \
-	  $(addprefix --ignore ,cli cpu cuda test_backend_table.py test_docs.py) .
+	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) --backends cpu -k 'essential or not contract' \
+	  $(addprefix --ignore ,ascend cli cpu cuda test_arguments.py test_backend_table.py test_docs.py) .
 
 test-package: build/wheel-3.11 build/wheel-3.13 ## sdist, wheels and a git URL, each installed afresh to run the demo
 	for version in 3.11 3.13; do \
