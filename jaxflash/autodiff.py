@@ -1,4 +1,4 @@
-"""The one `jax.custom_vjp`."""
+"""The `jax.custom_vjp` of a call on all of its keys. Ring attention has its own."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The only private names of JAX that jaxflash uses. Should a release lose one, what needs it is all that changes."""
+"""The private names of JAX that every call may use. Should a release lose one, what needs it is all that changes."""
 
 import contextlib
 import sys

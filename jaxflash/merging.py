@@ -18,6 +18,9 @@ def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
 
     Args:
         *parts: one or more results of `return_residual=True`: `out` `[..., T, N, Dv]` and `L` `[..., T, N]`.
+
+    Returns:
+        `out` `[..., T, N, Dv]` in the parts' common dtype, and L float32 `[..., T, N]`.
     """
     if not parts:
         raise TypeError("merge takes at least one pair (out, L), but got none")

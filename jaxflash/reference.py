@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash import dropout
-from jaxflash.spec import MAX_OFFSET, Operands, Outputs, Spec, wide_dtype
+from jaxflash.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
 
 _einsum = partial(jnp.einsum, precision="highest")
 
@@ -76,8 +76,7 @@ def geometry(spec: Spec, operands: Operands, keys: int) -> tuple[jax.Array, jax.
     i, j = jnp.arange(queries, dtype=jnp.int32)[:, None], jnp.arange(keys, dtype=jnp.int32)
     distance = i + spec.offset - j
     if operands.offsets is not None:
-        offsets = spec.offset + jnp.clip(operands.offsets, -MAX_OFFSET - spec.offset, MAX_OFFSET - spec.offset)
-        distance = i + offsets[..., None, :, None] - j
+        distance = i + total_offsets(spec, operands.offsets)[..., None, :, None] - j
 
     visible = jnp.ones((*batch, heads, queries, keys), bool)
     if spec.left is not None:

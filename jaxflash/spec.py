@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # Together these keep `position + window` inside an int32.
@@ -77,6 +78,14 @@ class Outputs(NamedTuple):
     lse: jax.Array | None = None  # float32 [*B, T, N]
     row_max: jax.Array | None = None  # float32 [*B, T, N], present exactly when there is a bias
 
+    @classmethod
+    def shapes(cls, spec: Spec, operands: Operands) -> "Outputs":
+        """Those that a kernel writes."""
+        rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
+        out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype)
+        shapes: list[Any] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
+        return cls(*shapes)
+
 
 class Cotangents(NamedTuple):
     out: jax.Array
@@ -116,6 +125,11 @@ HEAD_AXES = {
 def wide_dtype(dtype: Any) -> np.dtype:
     """The dtype in which sums of this one are kept."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def total_offsets(spec: Spec, offsets: jax.Array) -> jax.Array:
+    """`spec.offset + offsets`, clamped to plus or minus `MAX_OFFSET` without overflowing on the way."""
+    return spec.offset + jnp.clip(offsets, -MAX_OFFSET - spec.offset, MAX_OFFSET - spec.offset)
 
 
 def map_fields(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -54,8 +54,6 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
         _extension()
     except ImportError as error:
         return f"its compiled extension could not be loaded ({error})"
-    if wanted is not None and operands.page_table is not None:
-        return "paged attention has no backward pass"
     return None
 
 

@@ -29,13 +29,7 @@ def register(handlers: Mapping[str, Any], platform: str) -> None:
 
 def forward(target: str, spec: Spec, operands: Operands, *, scratch_bytes: int = 0, **attributes: Any) -> Outputs:
     """Calls a forward handler. It gets `scratch_bytes` for each batch entry and KV head, as one block."""
-    rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
-    results: list[Any] = [
-        jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype),
-        rows if spec.residuals else None,
-        rows if spec.residuals and operands.bias is not None else None,
-    ]
-    return _call(target, spec, (operands,), Outputs(*results), scratch_bytes, attributes)
+    return _call(target, spec, (operands,), Outputs.shapes(spec, operands), scratch_bytes, attributes)
 
 
 def backward(

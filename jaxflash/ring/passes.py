@@ -18,7 +18,7 @@ from jaxflash.autodiff import CHECKPOINT_NAME, Result
 from jaxflash.merging import merge
 from jaxflash.operands import uses_positions, with_dropout_origin
 from jaxflash.ring.schedule import Index, Pair, Ring
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
 
 _AT_HOME = range(1)  # the hop at which a device holds its own keys
 
@@ -46,14 +46,14 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     def nothing(call: Operands) -> Outputs:
         rows = jnp.zeros_like(call.query[..., 0])  # made from the query, to be sharded like it
         out = jnp.broadcast_to(rows[..., None], (*rows.shape, call.value.shape[-1]))
-        return Outputs(out, jnp.full_like(rows, -jnp.inf, _wide(rows)))
+        return Outputs(out, jnp.full_like(rows, -jnp.inf, wide_dtype(rows.dtype)))
 
     def visit(totals: list[Any], keys: list[_Keys], hop: Index, hops: range) -> list[Any]:
         totals = list(totals)
         for pair in _pairs(ring, hops):
             call = queries[pair.query]._replace(**keys[pair.key]._asdict())
             part = _run(ring, spec, call, pair, hop, hops, kernel, nothing)
-            total, result = totals[pair.query], (part.out.astype(_wide(part.out)), part.lse)
+            total, result = totals[pair.query], (part.out.astype(wide_dtype(part.out.dtype)), part.lse)
             totals[pair.query] = result if total is None else merge(total, result)
         return totals
 
@@ -148,12 +148,8 @@ def _add(total: Gradients, part: Gradients, names: tuple[str, ...]) -> Gradients
     for name in names:
         old, new = getattr(total, name), getattr(part, name)
         if new is not None:
-            total = total._replace(**{name: new.astype(_wide(new)) if old is None else old + new})
+            total = total._replace(**{name: new.astype(wide_dtype(new.dtype)) if old is None else old + new})
     return total
-
-
-def _wide(array: jax.Array) -> np.dtype:
-    return jnp.promote_types(array.dtype, jnp.float32)
 
 
 def _split_operands(ring: Ring, operands: Operands) -> tuple[list[Operands], list[_Keys]]:

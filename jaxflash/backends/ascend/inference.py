@@ -13,7 +13,7 @@ from jaxflash.backends.ascend.constraints import require
 from jaxflash.backends.ascend.operators import TOP_LEFT_CAUSAL, PromptArrays, Scalars
 from jaxflash.backends.ascend.runtime import Product
 from jaxflash.backends.ascend.visibility import Sparsity
-from jaxflash.spec import MAX_OFFSET, Operands, Spec
+from jaxflash.spec import Operands, Spec, total_offsets
 
 _ZERO_EMPTY_ROWS = 2  # `inner_precise`: high precision, with the correction for rows that see no key
 
@@ -51,9 +51,7 @@ def forward(chip: str, spec: Spec, operands: Operands) -> jax.Array:
 
     # Bands hang from the bottom-right corner of each entry's own lengths. Only the running call can tell if ours does.
     query_lengths, key_lengths = lengths
-    ends = query_lengths + spec.offset
-    if operands.offsets is not None:
-        ends += jnp.clip(operands.offsets[:, 0], -MAX_OFFSET - spec.offset, MAX_OFFSET - spec.offset)
+    ends = query_lengths + (spec.offset if operands.offsets is None else total_offsets(spec, operands.offsets[:, 0]))
     if spec.right == 0:
         key_lengths = jnp.clip(ends, 0, key_lengths)  # no query sees a later key
     return jax.lax.cond(

@@ -1,6 +1,6 @@
 """The forward kernel: an online softmax that starts from the sink."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,16 +59,9 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
         store(results.row_max, index, row_max, queries.in_bounds)
 
 
-def _result_shapes(spec: Spec, operands: Operands) -> Outputs:
-    rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
-    out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype)
-    shapes: list[Any] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
-    return Outputs(*shapes)
-
-
 def run(spec: Spec, operands: Operands) -> Outputs:
     batch_shape = operands.query.shape[:-3]
     flat = layout.prepare(spec, operands)
     plan = Plan.of("forward", spec, flat, batch_shape)
-    outputs = plan.launch(_kernel, query_grid(plan, flat), _result_shapes(spec, flat), flat)
+    outputs = plan.launch(_kernel, query_grid(plan, flat), Outputs.shapes(spec, flat), flat)
     return jax.tree.map(lambda x: x.reshape(*batch_shape, *x.shape[1:]), outputs)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas import tiles
-from jaxflash.spec import MAX_OFFSET, Operands, Spec
+from jaxflash.spec import Operands, Spec, total_offsets
 
 
 def merge_batch(x: jax.Array, batch_rank: int) -> jax.Array:
@@ -61,7 +61,7 @@ def prepare(spec: Spec, operands: Operands) -> Operands:
     if flat.key_lengths is not None:
         flat = flat._replace(key_lengths=jnp.clip(flat.key_lengths, 0, flat.key.shape[1]))
     if flat.offsets is not None:
-        offsets = jnp.clip(flat.offsets, -MAX_OFFSET - spec.offset, MAX_OFFSET - spec.offset) + spec.offset
+        offsets = total_offsets(spec, flat.offsets)
         flat = flat._replace(offsets=offsets if offsets.shape[1] == 1 else pad_tokens(offsets))
     if flat.query_segments is not None:
         flat = flat._replace(

@@ -11,7 +11,6 @@ namespace jaxflash::cpu {
 namespace {
 
 constexpr int kTileKeys = 64;
-constexpr int kTileVectors = kTileKeys / kLanes;
 constexpr int64_t kBlockRows = 48;
 constexpr int64_t kChunkFloats = 96 * 1024;
 

@@ -32,7 +32,6 @@ class BackwardWorker {
         queries_(rows, p.head_size),
         d_out_(rows, p.value_size),
         keys_(kTileKeys, p.head_size),
-
         probs_(kBlockRows, kTileKeys),
         d_scores_(kBlockRows, kTileKeys),
         cap_slopes_(kBlockRows, kTileKeys),
