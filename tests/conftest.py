@@ -49,6 +49,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
+def on_the_host():
+    """Makes the CPU the default device, also where there is a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def implementation(request):
     """The name of each implementation in turn, with the device that it runs on as JAX's default."""
     name = request.param

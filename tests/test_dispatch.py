@@ -17,10 +17,7 @@ from jaxflash.backends import reference
 ARRAYS = {name: np.asarray(array) for name, array in make(only=()).items()}
 
 
-@pytest.fixture(autouse=True)
-def on_the_host():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 @pytest.fixture

@@ -17,23 +17,18 @@ from jax.sharding import AxisType
 
 import jaxflash
 
-pytestmark = pytest.mark.filterwarnings("error::jaxflash.FallbackWarning")
+pytestmark = [pytest.mark.filterwarnings("error::jaxflash.FallbackWarning"), pytest.mark.usefixtures("on_the_host")]
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 MIXED = (AxisType.Explicit, AxisType.Auto)
 # With "exported", the call is split by XLA alone, whatever copies that takes.
 ROUTES = ["automatic", "explicit", "exported"]
+RESHARDING = re.compile("all-gather|all-to-all|collective-permute")
 AXES = {
     **dict.fromkeys(("query", "key", "value"), ("data", None, "model")),
     **dict.fromkeys(("bias", "mask"), ("data", "model")),
     **dict.fromkeys(("sinks", "alibi_slopes", "scale", "dropout_rng"), ()),
 }
-
-
-@pytest.fixture(autouse=True)
-def on_the_host():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def make_mesh(types=AUTO, shape=(2, 4)):
@@ -71,7 +66,7 @@ def run_split(function, arrays, route="automatic", mesh=None, **specs):
 def check_split(function, arrays, *route, **specs):
     results, program = run_split(function, arrays, *route, **specs)
     assert_close(results, jax.jit(function)(arrays))
-    assert not re.findall("all-gather|all-to-all|collective-permute", program)
+    assert not RESHARDING.findall(program)
     return results, program
 
 
@@ -167,10 +162,10 @@ def test_sharded_sinks_slopes_and_dropout_keys(route):
 def test_other_implementations(route, name):
     function = with_gradients(functools.partial(attend, implementation=name))
     arrays = make((2,), 4, 4 if name == "reference" else 2, bias=(1, 4), only=("bias", "sinks"))
+    results, program = run_split(function, arrays, route)
+    assert_close(results, jax.jit(both_passes)(arrays))
     if name == "pallas":
-        check_split(function, arrays, route)
-    else:
-        assert_close(run_split(function, arrays, route)[0], jax.jit(both_passes)(arrays))
+        assert not RESHARDING.findall(program)
 
 
 def test_mesh_with_both_kinds_of_axes():

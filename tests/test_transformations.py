@@ -187,7 +187,7 @@ def test_hessian():
 
 def test_jvp_needs_the_reference():
     arrays = make(only=())
-    _, tangent = jax.jvp(lambda arrays: loss(reference(arrays)), (arrays,), (arrays,))
+    _, tangent = jax.jit(lambda arrays: jax.jvp(lambda x: loss(reference(x)), (arrays,), (arrays,)))(arrays)
     assert_close(tangent, sum((both_passes(arrays)[1][name] * arrays[name]).sum() for name in arrays))
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(attend, (arrays,), (arrays,))

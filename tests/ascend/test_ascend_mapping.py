@@ -4,22 +4,18 @@ import jax
 import numpy as np
 import pytest
 from contract.calls import BF16, FP16, FP32, bias, dense, mask, segments
+from contract.cases import CAUSAL, lengths
 from contract.checking import check
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from jaxflash.backends.ascend.operators import PROMPT, SCORE, SCORE_GRAD
 
-pytestmark = pytest.mark.usefixtures("ascend_stand_in")
+pytestmark = pytest.mark.usefixtures("ascend_stand_in", "on_the_host")
 
-CAUSAL = {"is_causal": True}
 DECODE = {"is_causal": True, "align": "bottom_right"}
 NO_MASK, DENSE = (0, "none"), (0, "dense")
 TOP_LEFT, BOTTOM_RIGHT, BAND = ((mode, "compressed") for mode in (2, 3, 4))
-
-
-def lengths(queries, keys):
-    return {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
 
 
 def small(t=9, s=14, wanted=(), d=16, **options):

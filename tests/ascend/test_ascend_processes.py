@@ -32,6 +32,7 @@ assert "jaxflash_ascend" not in jax.extend.backend.backends()
 assert "jax_plugins.jaxflash_ascend" in sys.modules and "jaxflash" not in sys.modules
 
 import jaxflash.ascend
+jax.config.update("jax_default_device", "cpu")
 array = numpy.ones((1, 2, 1, 16), numpy.float16)
 with pytest.raises(ValueError, match="CANN did not load.*libascendcl.so"):
     jaxflash.attention(array, array, array, implementation="ascend")
@@ -52,6 +53,7 @@ stand_in = StandIn(pathlib.Path(os.environ["JAXFLASH_CANN_PATH"]))
 stand_in.fail("aclInit")
 assert "jaxflash_ascend" not in jax.extend.backend.backends() and stand_in.counts()["injected"] == 1
 
+jax.config.update("jax_default_device", "cpu")
 array = numpy.ones((1, 2, 1, 16), numpy.float16)
 for function in ("aclInit", "aclrtGetDeviceCount", "aclrtGetSocName"):
     stand_in.fail(function)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -55,10 +54,9 @@ def test_each_form_of_call_does_the_peers_attention(features):
 
 
 @pytest.mark.parametrize(("differentiated", "passes"), [([], 1), (["query", "key", "value"], 2)])
-def test_a_chain_keeps_every_call(differentiated, passes):
+def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     attend = contenders.attend("cpu", TINY, None)
-    with jax.default_device(jax.devices("cpu")[0]):
-        program = JaxProgram(attend, differentiated, workload.float_shapes(TINY), chain=3)
+    program = JaxProgram(attend, differentiated, workload.float_shapes(TINY), chain=3)
     assert program._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
 
 

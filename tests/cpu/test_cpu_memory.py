@@ -26,10 +26,7 @@ print((peak_kib() - before) * 1024 / x.nbytes)
 """
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -23,10 +23,9 @@ CALLS = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_lowering():
+def fresh_lowering(on_the_host):
     jax.clear_caches()
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+    yield
     jax.clear_caches()
 
 

@@ -121,6 +121,24 @@ void Score::Backward(const aclTensor& d_out, const aclTensor& d_query, const acl
   Write(d_value, {d_values.begin(), d_values.end()});
 }
 
+Score Checked(Tensor query, Tensor key, Tensor value, Tensor pse, Tensor row_max, Tensor row_sum, Tensor out,
+              const Sparsity& sparsity, int64_t heads, int64_t inner_precise, double scale, const char* layout) {
+  const Score call{Required(query),
+                   Required(key),
+                   Required(value),
+                   Resolve(pse),
+                   Required(row_max),
+                   Required(row_sum),
+                   Required(out),
+                   sparsity,
+                   heads,
+                   inner_precise,
+                   scale,
+                   layout};
+  call.Check();
+  return call;
+}
+
 aclTensor Like(Tensor tensor, const aclTensor& model) {
   const aclTensor resolved = Required(tensor);
   REQUIRE(resolved.shape == model.shape && resolved.dtype == model.dtype);
@@ -139,19 +157,9 @@ int aclnnFlashAttentionScoreGetWorkspaceSize(Tensor query, Tensor key, Tensor va
                                              uint64_t* workspace_bytes, aclOpExecutor** executor) {
   return Enter(__func__, [&] {
     REQUIRE(layout && !drop_mask && !padding_mask && !prefix && !softmax_out && keep_probability == 1);
-    const Score call{Required(query),
-                     Required(key),
-                     Required(value),
-                     Resolve(pse),
-                     Required(row_max),
-                     Required(row_sum),
-                     Required(out),
-                     {Resolve(mask), sparse_mode, pre_tokens, next_tokens},
-                     heads,
-                     inner_precise,
-                     scale,
-                     layout};
-    call.Check();
+    const Score call =
+        Checked(query, key, value, pse, row_max, row_sum, out, {Resolve(mask), sparse_mode, pre_tokens, next_tokens},
+                heads, inner_precise, scale, layout);
     Plan(
         kForward, call.sparsity.Describe(kForward),
         {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.row_max, call.row_sum, call.out},
@@ -169,19 +177,9 @@ int aclnnFlashAttentionScoreGradGetWorkspaceSize(Tensor query, Tensor key, Tenso
                                                  aclOpExecutor** executor) {
   return Enter(__func__, [&] {
     REQUIRE(layout && !drop_mask && !padding_mask && !prefix && !softmax_in && !d_pse && keep_probability == 1);
-    const Score call{Required(query),
-                     Required(key),
-                     Required(value),
-                     Resolve(pse),
-                     Required(row_max),
-                     Required(row_sum),
-                     Required(out),
-                     {Resolve(mask), sparse_mode, pre_tokens, next_tokens},
-                     heads,
-                     inner_precise,
-                     scale,
-                     layout};
-    call.Check();
+    const Score call =
+        Checked(query, key, value, pse, row_max, row_sum, out, {Resolve(mask), sparse_mode, pre_tokens, next_tokens},
+                heads, inner_precise, scale, layout);
     const aclTensor dy = Like(d_out, call.out), dq = Like(d_query, call.query);
     const aclTensor dk = Like(d_key, call.key), dv = Like(d_value, call.value);
     Plan(
