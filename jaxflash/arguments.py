@@ -54,8 +54,11 @@ def parse(
     dropout_rng: Any = None,
     precision: Any = None,
     reproducible: Any = False,
+    **unknown: Any,
 ) -> tuple[Options, Arrays]:
     """Takes the arguments of `jaxflash.attention`."""
+    if unknown:
+        raise TypeError(f"attention has no option {', '.join(map(repr, unknown))}")
     has_static_offset = options.is_integer(query_offset)
     static = Options(
         None if scale is None else options.static_scale(scale),

@@ -1,6 +1,5 @@
 """Checks the options that are Python values. This runs on every eager call, so the usual cases come first."""
 
-import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -117,7 +116,7 @@ def softcap(value: Any) -> float | None:
 def dropout_rate(rate: Any, rng: Any) -> float:
     if not is_real(rate):
         raise TypeError(f"dropout_rate must be a Python number, but got {describe(rate)}")
-    if math.isnan(rate) or not 0 <= rate < 1:
+    if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and less than 1, but got {rate!r}")
     if rate and rng is None:
         raise ValueError(f"dropout_rng must be a PRNG key when dropout_rate is {rate!r}, but got None")

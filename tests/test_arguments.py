@@ -95,6 +95,7 @@ def check_refusal(function, valid, name, value, error, came):
         ("dropout_rate", 1.0, ValueError, "1.0"),
         ("dropout_rate", -0.1, ValueError, "-0.1"),
         ("dropout_rate", float("nan"), ValueError, "nan"),
+        ("dropout_rate", 10**400, ValueError, "1000"),
         ("dropout_rate", "0.1", TypeError, "0.1"),
         ("dropout_rng", 0, TypeError, "int32"),
         ("dropout_rng", zeros(3, dtype=np.uint32), TypeError, "(3,)"),
@@ -130,6 +131,11 @@ def test_attention_names_the_bad_argument(name, value, error, came):
 )
 def test_other_functions_name_the_bad_argument(function, valid, name, value, error, came):
     check_refusal(function, valid, name, value, error, came)
+
+
+def test_explain_names_an_unknown_option():
+    with pytest.raises(TypeError, match="attention has no option 'causal'"):
+        jaxflash.explain(**ARRAYS, causal=True)
 
 
 @pytest.mark.parametrize(

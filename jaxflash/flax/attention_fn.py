@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax.linen import dtypes
 from flax.typing import Dtype, PrecisionLike
 
+from jaxflash import arguments
 from jaxflash.api import attention
 
 
@@ -78,7 +79,8 @@ def dot_product_attention(
             _refuse_options_that_need_a_position(options)
     if not deterministic and dropout_rate != 0:
         if broadcast_dropout and dropout_rng is not None:
-            dropout_rng = dropout_rng[None]  # an array of one key broadcasts to every batch entry and head
+            # An array of one key broadcasts to every batch entry and head.
+            dropout_rng = arguments.array("dropout_rng", dropout_rng)[None]
         options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
     return attention(query, key, value, bias, mask, is_causal=is_causal, precision=precision, **options)
 

@@ -52,13 +52,15 @@ def attend(
     """The heads' outputs `[..., T, N, D]` and the updated cache. A call's `options` override the constructor's."""
     if options.get("return_residual"):
         raise ValueError("return_residual is not an option of the modules, which return one array")
-    options = _merge_options(layer, options)
+    for name in ("dropout_rate", "dropout_rng", "broadcast_dropout"):
+        if name in options:
+            raise ValueError(f"{name} cannot be given in a call: dropout follows the module's arguments and its rngs")
+    options = {"precision": layer.precision} | _merge_options(layer, options)
     options |= {
         "dropout_rng": dropout_rng,
         "dropout_rate": layer.dropout_rate,
         "broadcast_dropout": layer.broadcast_dropout,
         "deterministic": dropout_rng is None,
-        "precision": layer.precision,
         "module": layer if sow_weights else None,
     }
 

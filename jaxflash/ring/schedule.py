@@ -18,6 +18,7 @@ State = TypeVar("State")
 def ring_size(axis_name: Hashable) -> int:
     """How many devices lie along this axis or tuple of axes. Raises if they cannot form a ring."""
     try:
+        hash(axis_name)  # `axis_size` takes a list too, which jit could not
         devices = jax.lax.axis_size(axis_name)
     except (NameError, TypeError) as error:
         raise ValueError(

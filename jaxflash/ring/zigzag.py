@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflash import arguments
+from jaxflash.options import describe, is_integer
 from jaxflash.ring.schedule import ring_size
 
 
@@ -47,9 +49,11 @@ def from_zigzag(
 def _checked(x: jax.Array, devices: int | None, axis_name: Hashable | None, axis: int) -> tuple[jax.Array, int]:
     if (devices is None) == (axis_name is None):
         raise TypeError("give either devices, for a whole array, or axis_name, for a shard inside shard_map")
-    if devices is not None and (not isinstance(devices, int | np.integer) or devices < 1):
+    if devices is not None and (not is_integer(devices) or devices < 1):
         raise ValueError(f"devices must be a positive int, got {devices!r}; a mesh axis goes in axis_name")
-    x = jnp.asarray(x)
+    if not is_integer(axis):
+        raise TypeError(f"axis must be an int, but got {describe(axis)}")
+    x = jnp.asarray(arguments.array("x", x))
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is not an axis of an array of shape {x.shape}")
     chunks = 2 * (devices or 1)

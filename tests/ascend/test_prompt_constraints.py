@@ -34,6 +34,7 @@ FEWER_KEYS = {"key": (2, 3, 4, 32), **OFFSET}
 
 A2 = [
     (call(input_layout="SBH"), "input_layout must be one of"),
+    (call(input_layout=["BSH"]), "but got ['BSH']"),
     (call((2, 6, 128)), "query must have 4 axes in layout BSND"),
     (call((2, 6, 128), input_layout="BSH"), "layout BSH needs num_heads"),
     (call((2, 6, 130), input_layout="BSH", num_heads=4), "must hold 4 equal heads"),

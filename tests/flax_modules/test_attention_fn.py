@@ -91,6 +91,11 @@ def test_broadcast_dropout_shares_one_pattern(broadcast, make_key):
     assert len(np.unique(patterns, axis=0)) == (1 if broadcast else 4)
 
 
+def test_a_seed_in_place_of_a_key_is_named():
+    with pytest.raises(TypeError, match="dropout_rng must be a PRNG key"):
+        dot_product_attention(HEADS, HEADS, HEADS, dropout_rng=0, dropout_rate=0.5)
+
+
 def test_linen_passes_on_what_must_raise():
     def trace(layer, **arguments):
         jax.eval_shape(functools.partial(layer.apply, **arguments), linen_variables(), X)

@@ -146,6 +146,19 @@ def test_dropout_follows_the_key_and_deterministic(framework):
     assert_close(deterministic, plain)
 
 
+@pytest.mark.parametrize(("given", "expected"), [({}, "default"), ({"precision": "highest"}, "highest")])
+def test_a_calls_precision_overrides_the_constructors(framework, given, expected):
+    seen = []
+
+    def record(query, key, value, *, precision, **options):
+        seen.append(precision)
+        return query
+
+    layer = framework(precision="default", attention_fn=record)
+    jax.eval_shape(lambda p: layer.apply(p, X, **given), layer.parameters())
+    assert seen[-1] == expected
+
+
 def decode_each(layer, parameters, cache, x):
     def step(cache, token):
         out, cache = layer.decode(parameters, cache, token[:, None])
@@ -240,6 +253,8 @@ def test_the_cache_and_the_output_take_the_modules_dtype(framework):
     [
         (X[:, :1], {"sow_weights": True}, "sow_weights"),
         (X[:, :1], {"return_residual": True}, "return_residual"),
+        (X[:, :1], {"dropout_rate": 0.5}, "dropout_rate cannot be given"),
+        (X[:, :1], {"broadcast_dropout": False}, "broadcast_dropout cannot be given"),
         (X[:, :1], {"input_positions": np.arange(1)}, "position_encoding"),
         (X[:, :1], {"query_offset": 1}, "query_offset cannot be given"),
         (X[:, :1], {"key_value_seq_lengths": np.int32([1, 1])}, "key_value_seq_lengths cannot be given"),
@@ -261,6 +276,11 @@ def test_bad_decode_calls_raise(framework, x, options, message):
 def test_bad_head_counts_raise(framework):
     with pytest.raises(ValueError, match="num_kv_heads"):
         framework(num_kv_heads=3).parameters()
+
+
+def test_nnx_takes_its_dropout_key_from_rngs_alone():
+    with pytest.raises(ValueError, match="dropout_rng cannot be given"):
+        jax.eval_shape(lambda: Nnx().make()(X, dropout_rng=jax.random.key(0)))
 
 
 def test_nnx_needs_a_cache_to_decode():

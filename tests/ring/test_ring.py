@@ -15,11 +15,7 @@ from ring_calls import TOKENS_SPLIT, assert_close, on_ring, random_arrays, unspl
 
 import jaxflash
 
-
-@pytest.fixture(autouse=True)
-def on_the_host():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 
 def ring_of(devices):
@@ -184,6 +180,8 @@ def test_memory_per_device_follows_its_shard_and_not_the_ring():
         ({"layout": "striped"}, ValueError, "layout must be"),
         ({"layout": "zigzag"}, ValueError, "even number of tokens"),
         ({"axis_name": "rung"}, ValueError, "axis_name must name"),
+        ({"axis_name": ["ring"]}, ValueError, "axis_name must name"),
+        ({"causal": True}, TypeError, "no option 'causal'"),
         ({"softcap": -1.0}, ValueError, "softcap"),
     ],
     ids=lambda argument: next(iter(argument)) if isinstance(argument, dict) else "",

@@ -76,10 +76,13 @@ def test_zigzag_of_a_whole_array_and_of_shards():
         ({}, TypeError, "either devices"),
         ({"devices": "ring"}, ValueError, "positive int"),
         ({"devices": 0}, ValueError, "positive int"),
+        ({"devices": True}, ValueError, "positive int"),
         ({"devices": 4}, ValueError, "multiple of 8 tokens"),
         ({"devices": 2, "axis": 2}, ValueError, "axis 2"),
+        ({"devices": 2, "axis": None}, TypeError, "axis must be an int"),
+        ({"devices": 2, "x": {"tokens": np.zeros((1, 12))}}, TypeError, "x must be an array"),
     ],
 )
 def test_bad_zigzag_arguments_raise(arguments, error, message):
     with pytest.raises(error, match=message):
-        jaxflash.to_zigzag(np.zeros((1, 12)), **arguments)
+        jaxflash.to_zigzag(**{"x": np.zeros((1, 12))} | arguments)

@@ -42,7 +42,8 @@ def sizes(layout: str, shape: tuple[int, ...], heads: int) -> Sizes:
 
 
 def check_ranks(layout: str, arrays: PromptArrays) -> None:
-    require(layout in RANKS, f"input_layout must be one of {', '.join(RANKS)}", repr(layout))
+    is_known = isinstance(layout, str) and layout in RANKS
+    require(is_known, f"input_layout must be one of {', '.join(RANKS)}", repr(layout))
     for name, array in zip(("query", "key", "value"), arrays[:3], strict=True):
         require(array.ndim == RANKS[layout], f"{name} must have {RANKS[layout]} axes in layout {layout}", array.shape)
 
