@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from contract import oracle, support
-from contract.calls import FP32, Call
+from contract.calls import FP32, Call, dense
 from contract.running import program, run, traced_inputs
 
 GPU_FLOAT32_ERROR = {False: 2e-5, True: 2e-6}  # by whether precision is "highest"
@@ -117,6 +117,13 @@ class Expected:
         if any(faults.values()):
             right = ", ".join(name for name in names if not faults[name]) or "nothing"
             pytest.fail(" | ".join([*filter(None, faults.values()), f"right: {right}"]), pytrace=False)
+
+
+def check_wide_heads_round_little(implementation):
+    """Plain jnp attention on a CPU can be as close as 3.4e-7 here. One running sum over a head gives 5e-7."""
+    call = dense(100, 100, d=256, dtype=FP32, wanted=())
+    exact = Expected(call).exact["out"]
+    assert np.linalg.norm(run(call, implementation)["out"] - exact) < 3.4e-7 * np.linalg.norm(exact)
 
 
 def servable_part(call, implementation, function=None):

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from contract.calls import BF16, FP16, FP32, dense, paged
 from contract.cases import everything
-from contract.checking import Expected
+from contract.checking import Expected, check_wide_heads_round_little
 from contract.running import run
 
 import jaxflash
 from jaxflash.backends import cpu
+
+pytestmark = pytest.mark.usefixtures("on_the_host")
 
 CALLS = {
     "everything": everything(90, 150, d=40, dv=19, dtype=FP16),
@@ -28,8 +30,7 @@ def instruction_set(request, monkeypatch):
         pytest.skip(f"this processor lacks {request.param}")
     monkeypatch.setenv("JAXFLASH_CPU_ISA", request.param)
     jax.clear_caches()  # the variable is read while lowering
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield request.param
+    yield request.param
     jax.clear_caches()
 
 
@@ -41,6 +42,10 @@ def expected(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_matches_the_oracle(instruction_set, name):
     expected(name).judge(run(expected(name).call, "cpu"), "cpu")
+
+
+def test_wide_heads_round_little(instruction_set):
+    check_wide_heads_round_little("cpu")
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 from contract.calls import bias, dense
-from contract.checking import check
+from contract.checking import check, check_wide_heads_round_little
 
 
 def test_a_bias_that_is_constant_along_keys_has_a_closed_form_gradient():
@@ -14,6 +14,10 @@ def test_a_bias_that_is_constant_along_keys_has_a_closed_form_gradient():
 def test_full_tiles_that_are_not_adjacent_are_masked_apart():
     ids = np.array([[0, 0, 1, 1, 0, 0]], np.int32).repeat(32, axis=1)
     check(dense(192, heads=(1, 1), d=16, batch=(1,), segment_ids=ids, wanted=()), "pallas")
+
+
+def test_wide_heads_round_little(on_the_host):
+    check_wide_heads_round_little("pallas")
 
 
 def test_64_bit_mode():

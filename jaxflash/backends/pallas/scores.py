@@ -64,9 +64,17 @@ def weigh(plan: Plan, unit: Units, scores: jax.Array, maximum: jax.Array) -> jax
     return exp2(plan, (scores * unit.before - maximum) * unit.after)
 
 
+def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b.T`, summed 32 terms at a time. XLA's CPU product of small tiles rounds worse than that of whole arrays."""
+    a, b = (x.reshape(len(x), -1, min(32, x.shape[1])) for x in (a, b))
+    return jnp.einsum("mrk,nrk->rmn", a, b, precision=lax.Precision.HIGHEST).sum(axis=0)
+
+
 def matmul(plan: Plan, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
     """`a @ b` or `a @ b.T` in float32, with `a` first rounded to the dtype of `b`."""
     a = a.astype(b.dtype)
+    if plan.target is Target.INTERPRETER and b.dtype == jnp.float32:
+        return _matmul_in_runs(a, b if transpose_b else b.T)
     precision: Any = lax.Precision.DEFAULT
     if plan.target is Target.INTERPRETER:
         a, b, precision = a.astype(jnp.float32), b.astype(jnp.float32), lax.Precision.HIGHEST

@@ -115,9 +115,9 @@ __attribute__((noinline)) void MultiplyStrip(const Product& product, int64_t vec
   }
 }
 
-// Works through the right operand in panels that stay in the first-level cache.
+// Works through the right operand in panels, which stay in the first-level cache and keep each running sum short.
 inline void Multiply(const Product& product, Prefetcher& prefetcher) {
-  constexpr int64_t kPanelDepth = 96 * 64 / (kProductVectors * kLanes);
+  constexpr int64_t kPanelDepth = 96;
   const int64_t vectors = CeilDiv(product.columns, kLanes);
   const int64_t width = CeilDiv(vectors, CeilDiv(vectors, kProductVectors));
   const int64_t depth = CeilDiv(product.depth, CeilDiv(product.depth, kPanelDepth));
