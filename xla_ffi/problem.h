@@ -9,7 +9,6 @@
 namespace jaxflash {
 
 inline constexpr int32_t kMaxOffset = 1 << 29;  // clamp `offset + offsets[...]` to plus or minus this
-inline constexpr int32_t kMaxWindow = 1 << 30;  // a window side of this size is unbounded
 
 enum class DType { kBFloat16, kFloat16, kFloat32, kBool };
 
@@ -27,6 +26,13 @@ struct Broadcast {
   int64_t elements = 0;
   DType dtype = DType::kFloat32;
 
+  // How many different [queries, keys] planes a call with so many heads reads.
+  int64_t Planes(int64_t heads) const {
+    int64_t planes = head_stride ? heads : 1;
+    for (const Axis& axis : batch_axes) planes *= axis.stride ? axis.size : 1;
+    return planes;
+  }
+
   int64_t BatchOffset(int64_t batch) const {
     int64_t offset = 0;
     for (const Axis& axis : batch_axes) {
@@ -41,8 +47,8 @@ struct Problem {
   int64_t batch, queries, keys, heads, kv_heads, head_size, value_size;
   DType dtype;
 
-  float scale, softcap;  // a softcap of zero is none
-  int32_t left, right, offset;
+  float scale, softcap;         // a softcap of zero is none
+  int32_t left, right, offset;  // a window side of 2^30 is unbounded
   uint32_t dropout_threshold;
   float keep_scale;  // 1 / (1 - dropout rate)
   bool reproducible;

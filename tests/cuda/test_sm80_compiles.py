@@ -57,6 +57,7 @@ QUICK = [
     case("key_gradient", 120, "f16", (96, 96), OPTIONS),
     case("query_gradient", 80, "f32", (72, 200), OPTIONS),
     case("query_gradient", 120, "bf16", (64, 64)),
+    case("bias_gradient", 80, "bf16", (64, 64), ("key_lengths",)),
     case("bias_gradient", 89, "bf16", (128, 128)),
     case("bias_gradient", 100, "f32", (64, 64), OPTIONS),
 ]

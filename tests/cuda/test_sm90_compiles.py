@@ -70,6 +70,7 @@ def wide_spread():
     for size, group, left in [(64, 1, 127), (64, 4, 127), (64, 7, 63), (64, 8, 255), (128, 4, 127), (128, 1, 511)]:
         yield case((size, size), marks=slow, group=group, left=left)
     yield case((64, 64), "query_segments key_lengths", slow, left=127)
+    yield case((128, 128), marks=slow, scale=-0.1)
     for size in (64, 128):
         yield case((size, size), marks=slow, tokens=512)
         yield case((size, size), marks=slow, reproducible=True)

@@ -46,6 +46,12 @@ CASES = {
     "summed_dq_packed": attention(1300, heads=(8, 2), d=128, **CAUSAL, segment_ids=segments(4, padded=True)),
     "summed_dq_many_rounds": attention(130, 1030, heads=(8, 8), batch=(4,), d=128),
     "summed_dq_paired": attention(1030, heads=(13, 13), batch=(2,), **CAUSAL, wanted=("query", "key")),
+    "summed_dq_wider_values": attention(140, 1100, d=40, dv=128, **CAUSAL, align="bottom_right"),
+    "negative_scale_head_128": attention(140, 1100, d=128, scale=-0.1),
+    "sorted_jobs_packed": attention(1500, heads=(12, 6), batch=(3,), **CAUSAL, segment_ids=segments(4, padded=True)),
+    "sorted_jobs_lengths": attention(300, 1100, heads=(6, 6), batch=(3,), **lengths([300, 9, 201], [640, 0, 1100])),
+    "fixed_order_long_keys": attention(1200, heads=(4, 2), **CAUSAL, reproducible=True, sinks=True),
+    "mask_head_128": attention(300, 700, d=128, local_window_size=(400, 200), mask=mask("bnts", 0.5, 64)),
     "staged_bias_reproducible": attention(200, 264, d=96, bias=bias("11ts", BF16), reproducible=True, dropout_rate=0.1),
 }
 # fmt: on
@@ -69,6 +75,24 @@ def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, dtype, dir
     query[..., 0] = 8
     key[..., 0] = np.linspace(-60, 60, 900)[::direction, None]
     check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
+
+
+@pytest.mark.parametrize("shift", [-300, -90, -36, -30, 30, 36, 90, 300])
+def test_a_band_of_scores_far_from_zero(implementation, shift):
+    """The narrow-window kernel subtracts no maximum while it can do without, which is up to about 33 either way."""
+    call = attention(300, heads=(8, 1), local_window_size=(127, 0))()
+    query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
+    query[:, ::3, :, 0] = 8
+    key[..., 0] = shift
+    check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_row_maxima_on_both_sides_of_where_the_reference_is_folded(implementation, dtype):
+    call = dense(192, 400, heads=(2, 1), dtype=dtype, **WITH_LSE)
+    levels = np.repeat(np.float32([-3000, -258, -250, 250, 258, 3000]), 32)
+    ramp = np.linspace(12, 0, 400, dtype=np.float32)  # the walk starts at the last key
+    check(dataclasses.replace(call, arguments=call.arguments | {"bias": levels[:, None] + ramp}), implementation)
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,7 @@ void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem) {
 void BiasGradientSm80(const Launcher& launcher, const BackwardProblem& problem, const Params& p) {
   const Tiles tiles(launcher, "bias_gradient");
   const Broadcast& layout = problem.bias_layout;
-  int64_t planes = layout.head_stride ? p.heads : 1;
-  for (const Broadcast::Axis& axis : layout.batch_axes) planes *= axis.stride ? axis.size : 1;
+  const int64_t planes = layout.Planes(p.heads);
   const int64_t rows = layout.query_stride ? p.queries : 1, columns = layout.key_stride ? p.keys : 1;
   if (planes * rows * columns < layout.elements) ClearBiasGradient(launcher, problem);
   const int64_t blocks = planes * CeilDiv(rows, tiles.queries) * CeilDiv(columns, tiles.keys);

@@ -1,4 +1,4 @@
-// Launches the Hopper kernels that jaxflash/backends/cuda/sm90.py chose.
+// Launches the Hopper kernels that jaxflash/backends/cuda/sm90 chose.
 #include <algorithm>
 #include <bit>
 #include <limits>
@@ -21,7 +21,8 @@ Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Pro
                     int64_t tiles) {
   const int64_t batch = problem.batch;
   int* const claimed = launcher.Scratch<int>(problem, role + "_claimed");
-  if (claimed) launcher.Zero(claimed, sizeof(int));
+  int* const sorted = launcher.Scratch<int>(problem, role + "_sorted");
+  if (claimed && !sorted) launcher.Zero(claimed, sizeof(int));
   const bool paired = launcher.Setting(role + "_paired"), batch_inner = launcher.Setting(role + "_batch_inner");
   const int64_t units = batch * parts, unit_jobs = paired ? CeilDiv(tiles, 2) : tiles;
   if (units * unit_jobs > std::numeric_limits<int32_t>::max() / 2) throw std::invalid_argument("too many tiles");
@@ -31,6 +32,7 @@ Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Pro
           .sections = int(sections),
           .paired = paired,
           .claimed = claimed,
+          .sorted = sorted,
           .section_jobs = DivisorOf(section * unit_jobs),
           .section_units = DivisorOf(section),
           .last_section_units = DivisorOf(units - (sections - 1) * section),
@@ -88,6 +90,7 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
   if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, queries);
   plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads * splits, CeilDiv(problem.keys, keys));
+  if (plan.schedule.sorted) launcher.Launch({role, "sort_key_tiles"}, 1, 0, params, plan.schedule);
   plan.splits = DivisorOf(splits);
   plan.heads_inner = setting("_heads_inner");
   plan.d_query_sums = d_query_sums;
@@ -125,8 +128,7 @@ void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, c
   plan.bias = BiasMap(problem, problem.bias, kQueries);
   plan.d_bias = BiasMap(problem, problem.d_bias, kQueries);
   const Broadcast& layout = problem.bias_layout;
-  plan.planes = layout.head_stride ? problem.heads : 1;
-  for (const Broadcast::Axis& axis : layout.batch_axes) plan.planes *= axis.stride ? axis.size : 1;
+  plan.planes = layout.Planes(problem.heads);
   const bool has_spare_copies = plan.planes * params.bias_strides.plane < layout.elements;
   if (has_spare_copies) launcher.Zero(problem.d_bias, layout.elements * ByteWidth(problem.d_bias_dtype));
   plan.sharers = problem.batch * problem.heads / plan.planes;

@@ -113,7 +113,9 @@ def _read(handle: Any, get_size: Any, get_bytes: Any) -> bytes:
 def _options(program: Program) -> tuple[str, ...]:
     # Hopper's wgmma exists only in the architecture-specific target.
     suffix = "a" if program.architecture == 90 else ""
-    return f"--gpu-architecture=sm_{program.architecture}{suffix}", "--std=c++20", "--ptxas-options=-v"
+    target = f"--gpu-architecture=sm_{program.architecture}{suffix}"
+    # NVRTC 12.9 calls a variable unused (177) if only a discarded `if constexpr` in a template reads it.
+    return target, "--std=c++20", "--ptxas-options=-v", "--diag-suppress=177"
 
 
 def _config_header(program: Program) -> str:

@@ -21,7 +21,7 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
-    launch = passes.start_forward("jaxflash_decode", architecture, spec, operands)
+    launch = passes.start("jaxflash_decode", architecture, spec, operands)
     sizes = passes.Sizes.of(spec, operands)
     rows = sizes.queries * sizes.group
     tiles = sm80_tiles.add_kernel(

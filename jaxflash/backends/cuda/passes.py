@@ -15,6 +15,7 @@ _MASK_CELL = 64
 _STATS_PADDING = 128
 
 _SPAN_BYTES = 8
+_PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
 _TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 
 
@@ -68,13 +69,26 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     }
 
 
-def start_forward(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
+def per_score_options(chosen: dict[str, Constant]) -> int:
+    """How many options act on single scores. Each keeps a few numbers in registers, which leaves less for tiles."""
+    return sum(bool(chosen[name]) for name in _PER_SCORE_OPTIONS) + (not chosen["kPlainScale"])
+
+
+def _share_of_entry(spec: Spec, sizes: Sizes, size: int) -> int:
+    """Scratch comes by KV head. This much of it adds up to `size` for a batch entry, however the heads are split."""
+    return ceil_div(size, ceil_div(sizes.kv_heads, spec.devices))
+
+
+def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
     """A launch that summarises the segment ids and the mask."""
     launch, sizes = Launch(target, architecture), Sizes.of(spec, operands)
     if operands.query_segments is not None:
-        launch.scratch["query_cells"] = ceil_div(sizes.queries, _SEGMENT_CELL) * _SPAN_BYTES
-        launch.scratch["key_cells"] = ceil_div(sizes.keys, _SEGMENT_CELL) * _SPAN_BYTES
-        launch.scratch["key_spans"] = sizes.queries * _SPAN_BYTES
+        spans = {
+            "query_cells": ceil_div(sizes.queries, _SEGMENT_CELL),
+            "key_cells": ceil_div(sizes.keys, _SEGMENT_CELL),
+            "key_spans": sizes.queries,
+        }
+        launch.scratch |= {name: _share_of_entry(spec, sizes, count * _SPAN_BYTES) for name, count in spans.items()}
     if operands.mask is not None:
         heads, rows, columns = operands.mask.shape[-3:]
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
@@ -84,11 +98,11 @@ def start_forward(target: str, architecture: int, spec: Spec, operands: Operands
     return launch
 
 
-def start_backward(target: str, architecture: int, spec: Spec, operands: Operands, wanted: Wanted) -> Launch:
+def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operands, wanted: Wanted) -> Launch:
     """A launch that also has the row statistics, and the passes that write and sum them."""
-    launch, sizes = start_forward(target, architecture, spec, operands), Sizes.of(spec, operands)
+    launch, sizes = start(target, architecture, spec, operands), Sizes.of(spec, operands)
     if operands.query_segments is not None:
-        launch.scratch["query_spans"] = sizes.keys * _SPAN_BYTES
+        launch.scratch["query_spans"] = _share_of_entry(spec, sizes, sizes.keys * _SPAN_BYTES)
     stats = {"stat_lse": True, "stat_delta": True, "stat_max": operands.bias is not None, "stat_d_scale": wanted.scale}
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 

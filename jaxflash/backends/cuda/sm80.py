@@ -17,13 +17,13 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
-    launch = passes.start_forward("jaxflash_sm80_forward", architecture, spec, operands)
+    launch = passes.start("jaxflash_sm80_forward", architecture, spec, operands)
     sm80_tiles.add_kernel(launch, "forward", spec, operands)
     return launch
 
 
 def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) -> Launch:
-    launch = passes.start_backward("jaxflash_sm80_backward", architecture, spec, operands, wanted)
+    launch = passes.start_with_rows("jaxflash_sm80_backward", architecture, spec, operands, wanted)
     # The keys' kernel gives the other gradients on its way, but through atomic additions in no fixed order.
     is_fused = (wanted.key or wanted.value) and not spec.reproducible
     is_long = operands.query.shape[-3] >= _MIN_FUSED_QUERIES

@@ -17,16 +17,13 @@ _RESERVED_BYTES = 1024  # by the driver, for each block
 # What a call may assume before it knows its device. It only bounds the scratch.
 MAX_MULTIPROCESSORS = 192
 
-# These keep a few numbers in registers for each row, so they leave less room for tiles.
-_COSTLY_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
-
 
 class Tiles(NamedTuple):
     """A way to tile a kernel, and the calls that it suits."""
 
     width: int  # the largest head size
     parts: int  # the most 16-bit parts in a number
-    plain: bool  # whether it rules out the costly options
+    plain: bool  # whether it rules out the options that act on single scores
     resident: int  # blocks that must fit one multiprocessor's shared memory together
     warps: int
     queries: int
@@ -58,7 +55,6 @@ TILES = {
         Tiles(128,  2,    False, 1,      4,    64,     32,  2),
         Tiles(256,  1,    False, 1,      2,    32,     32,  2),
         Tiles(128,  2,    False, 1,      2,    32,     32,  2),
-        Tiles(64,   1,    True,  3,      1,    16,     64,  3),
         Tiles(128,  1,    True,  3,      1,    16,     64,  2),
         Tiles(128,  1,    False, 2,      1,    16,     32,  2),
         Tiles(64,   2,    False, 2,      1,    16,     32,  2),
@@ -113,7 +109,7 @@ def add_kernel(
     constants = passes.constants(spec, operands)
     parts = 1 if constants["Element"] != "float" else 3 if spec.highest_precision else 2
     widths = width(operands.query.shape[-1]), width(operands.value.shape[-1])
-    is_plain = constants["kPlainScale"] and not any(constants[option] for option in _COSTLY_OPTIONS)
+    is_plain = not passes.per_score_options(constants)
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
     def shared_bytes(tiles: Tiles) -> int:

@@ -9,7 +9,8 @@ from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTile
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.spec import Operands, Spec, Wanted
 
-_MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of consumers
+_MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of other warpgroups
+_ADDER_REGISTERS = 64
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
@@ -20,7 +21,7 @@ def kernel(spec: Spec, operands: Operands) -> str:
 def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTiles | None = None) -> Launch:
     traits = Traits.of(spec, operands)
     chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
-    launch = passes.start_forward("jaxflash_sm90_forward", architecture, spec, operands)
+    launch = passes.start("jaxflash_sm90_forward", architecture, spec, operands)
     if chosen.band_keys and traits.window is not None:
         # No row's keys start further into its consumer's tile than this, nor end further from its end.
         edge = round_up(chosen.band_keys - traits.window, 8)
@@ -34,13 +35,13 @@ def backward(
     spec: Spec, operands: Operands, architecture: int, wanted: Wanted, chosen: BackwardTiles | None = None
 ) -> Launch:
     if chosen is None and (geometry := band.geometry(spec, operands, wanted)):
-        launch = passes.start_forward("jaxflash_sm90_backward", architecture, spec, operands)
+        launch = passes.start("jaxflash_sm90_backward", architecture, spec, operands)
         band.add_backward(launch, spec, operands, geometry)
         return launch
 
     traits = Traits.of(spec, operands)
     chosen = chosen or tiles.backward(traits, wanted, spec.reproducible)
-    launch = passes.start_backward("jaxflash_sm90_backward", architecture, spec, operands, wanted)
+    launch = passes.start_with_rows("jaxflash_sm90_backward", architecture, spec, operands, wanted)
 
     # Any other bias gets its gradient from the dQ kernel, in no fixed order.
     has_bias_kernel = wanted.bias and (traits.stages_bias or spec.reproducible)
@@ -120,7 +121,6 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
         kRowsInRegisters=chosen.rows_in_registers,
-        kAddsLate=chosen.adds_late and chosen.sums_queries,
         kWantQuery=chosen.sums_queries,
         kWantKey=wanted.key,
         kWantValue=wanted.value,
@@ -134,11 +134,13 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
 
 
 def _pipeline(chosen: QueryTiles | KeyTiles) -> dict[str, Constant]:
+    has_adder = isinstance(chosen, KeyTiles) and chosen.sums_queries
     return {
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
         "kKeyStages": chosen.key_stages,
-        "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers]),
+        "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers + has_adder]),
+        "kAdderRegisters": _ADDER_REGISTERS * has_adder,
     }
 
 
@@ -146,4 +148,6 @@ def _add_settings(launch: Launch, role: str, ordered: order.Order, **settings: i
     settings |= ordered._asdict()
     if settings.pop("counted"):
         launch.scratch[f"{role}_claimed"] = 4
+    if jobs := settings.pop("sorted_jobs"):
+        launch.scratch[f"{role}_sorted"] = 4 * jobs
     launch.settings |= {f"{role}_{name}": value for name, value in settings.items()}

@@ -16,6 +16,7 @@ MULTIPROCESSORS = 132
 _L2_BUDGET = 16 * 2**20
 _ALL_UNITS = 2**30
 _MOST_SIMULATED_JOBS = 2**17
+_MOST_SORTED_JOBS = 2**14
 
 # What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
 _TILE_COST = 2
@@ -29,6 +30,7 @@ class Order(NamedTuple):
     batch_inner: bool = False
     splits: int = 1  # of the key kernel, as is the next
     heads_inner: bool = False
+    sorted_jobs: int = 0  # of each batch entry and KV head, if a kernel first sorts them by length
 
 
 def local_units(spec: Spec, sizes: Sizes) -> int:
@@ -81,8 +83,9 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         costs = steps / splits + (_SHARED_TILE_COST if splits > 1 else _TILE_COST)
         if paired:
             return _paired_makespan(costs, units * splits)
-        # Unpaired blocks drift apart, and then miss L2.
-        drift = 1.05 if can_pair and units * unit_bytes > 2 * _L2_BUDGET else 1
+        # Unpaired blocks drift apart, and then miss L2. That costs most where wide rows of dQ are summed there.
+        misses = can_pair and units * unit_bytes > 2 * _L2_BUDGET
+        drift = 1 if not misses else 1.15 if tiles.sums_queries and traits.size > 64 else 1.05
         return drift * _makespan(costs, units * splits, _ALL_UNITS)
 
     splits, paired = 1, can_pair
@@ -96,7 +99,13 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         section = splits * max(1, _L2_BUDGET // unit_bytes)
     else:
         section = splits * sizes.kv_heads
-    return Order(section, counted, paired, splits=splits, heads_inner=long_walks and not counted)
+    # Tiles that are not on the same queries are a few apart, which is a few steps only within one head.
+    slides = spec.left is not None and spec.right is not None and spec.left + spec.right < 0.75 * sizes.queries
+    heads_inner = long_walks and (paired or counted) and not slides
+    # A long job that is drawn late leaves the card idle, unless there are many rounds.
+    jobs = splits * len(steps)
+    sorts = counted and long_walks and MULTIPROCESSORS < units * jobs <= _MOST_SORTED_JOBS
+    return Order(section, counted, paired, splits=splits, heads_inner=heads_inner, sorted_jobs=jobs * sorts)
 
 
 def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:

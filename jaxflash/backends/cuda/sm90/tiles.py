@@ -8,7 +8,7 @@ from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.spec import Wanted
 
 _SHARED_BYTES = 227 * 1024
-_CONTROL_BYTES = 1024 + 384  # the alignment of absent tiles; barriers and work descriptions
+_CONTROL_BYTES = 1024 + 416  # the alignment of absent tiles; barriers and work descriptions
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,14 @@ class QueryTiles:
 
 @dataclass(frozen=True)
 class KeyTiles:
-    """For the dK and dV kernels: `keys` keys against `queries` queries at a time. Two consumers share 64 keys."""
+    """For the dK and dV kernels: `keys` against `queries` at a time. Its two consumers halve 128 keys, or share 64."""
 
     keys: int
     queries: int
     key_stages: int = 1
     query_stages: int = 4  # at most: see `fit_key_tiles`
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
-    sums_queries: bool = False  # whether it also sums dQ, in a float32 buffer
-    adds_late: bool = False  # whether a step's dQ leaves during the next step; for two slabs only
+    sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
 
     @property
@@ -54,7 +53,9 @@ def forward(traits: Traits) -> QueryTiles:
     if traits.only_bias and size == 64:
         return QueryTiles(4, 64, bias_stages=3)
     if traits.options == 1 and size == 64 and not traits.has_bias:
-        return QueryTiles(3, 64)
+        return QueryTiles(3 if traits.has_segments else 4, 64)
+    if size == 128 and (traits.only_bias or traits.one_light_option):
+        return QueryTiles(3, 64, take_turns=True)
     if traits.options and size > 128:
         return QueryTiles(2, 64 if traits.options < 3 else 32, query_stages=1, take_turns=True)
     if traits.options:
@@ -81,14 +82,16 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
     if traits.options and size == 64:
         fused = fused and traits.options == 1 and not (wanted.bias or wanted.scale)
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
+    if traits.one_light_option:
+        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, producer_registers=40 if traits.has_mask else 24))
     if traits.options:
         return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 32))
     if size == 64:
-        queries = QueryTiles(3, _even_tile(traits, 3, 80), writes_stats=True)
+        queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
         return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, sums_queries=fused))
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
-    if fused and traits.head_size > 64:
-        return BackwardTiles(queries, KeyTiles(128, 64, sums_queries=True, adds_late=True, producer_registers=24))
+    if fused:
+        return BackwardTiles(queries, KeyTiles(128, 64, sums_queries=True))
     return BackwardTiles(queries, KeyTiles(128, 64, 2, producer_registers=24))
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jaxflash.backends.cuda import passes
 from jaxflash.backends.cuda.passes import Sizes, round_up
 from jaxflash.spec import Operands, Spec
 
@@ -20,8 +21,10 @@ class Traits(NamedTuple):
     offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
-    only_bias: bool  # whether such a bias is all that keeps the call from being plain
+    has_segments: bool
+    has_mask: bool
     options: int  # how many of those that act on single scores, and so take registers from the products
+    one_light_option: bool  # whether there is just one, and it takes few
 
     @classmethod
     def of(cls, spec: Spec, operands: Operands) -> "Traits":
@@ -37,8 +40,9 @@ class Traits(NamedTuple):
             and sizes.keys % 8 == 0
             and max(sizes.head_size, sizes.value_size) <= 128
         )
-        per_score = (bias, operands.mask, operands.alibi_slopes, operands.scale, operands.dropout_seeds, spec.softcap)
-        options = sum(option is not None for option in per_score)
+        chosen = passes.constants(spec, operands)
+        options = passes.per_score_options(chosen)
+        is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
@@ -49,14 +53,21 @@ class Traits(NamedTuple):
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,
-            only_bias=stages_bias and options == 1 and operands.query_segments is None,
+            has_segments=operands.query_segments is not None,
+            has_mask=operands.mask is not None,
             options=options,
+            one_light_option=options == 1 and not is_heavy and not (chosen["kHasMask"] and chosen["kHasLengths"]),
         )
 
     @property
     def size(self) -> int:
         """The larger head size, in whole slabs of shared memory."""
         return round_up(max(self.head_size, self.value_size), 64)
+
+    @property
+    def only_bias(self) -> bool:
+        """Whether a staged bias is all that keeps the call from being plain."""
+        return self.stages_bias and self.options == 1 and not self.has_segments
 
     @property
     def tokens(self) -> int:

@@ -26,6 +26,16 @@ DEVICE float warp_sum(float x) {
   return x;
 }
 
+// The sum over this lane and those below it.
+DEVICE int warp_running_sum(int x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, x, step);
+    if (lane_index() >= step) x += lower;
+  }
+  return x;
+}
+
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));

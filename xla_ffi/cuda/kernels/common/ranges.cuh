@@ -54,7 +54,8 @@ struct Reach {
 template <Side kSide, bool kSegments>
 DEVICE Reach reach_of(const Params& p, int batch, int token) {
   constexpr bool kQuery = kSide == Side::kQuery;
-  if (token >= length<kSide>(p, batch)) return {};
+  const bool is_present = token < length<kSide>(p, batch);
+  if (kSegments && !is_present) return {};
   Span span{0, length<kOther<kSide>>(p, batch)};
   bool holes = false;
   if constexpr (kSegments) {
@@ -65,10 +66,10 @@ DEVICE Reach reach_of(const Params& p, int batch, int token) {
   // Offsets are equal throughout a segment, so a key takes that of its segment's first query.
   const int offset =
       offset_at(p, kSegments && p.offset_per_query ? i64(batch) * p.queries + (kQuery ? token : span.begin) : batch);
-  const int center = kQuery ? token + offset : token - offset;
+  const int center = (is_present ? token : 0) + (kQuery ? offset : -offset);
   span.begin = max(span.begin, center - (kQuery ? p.left : p.right));
   span.end = min(span.end, center + (kQuery ? p.right : p.left) + 1);
-  return {span.begin < span.end ? span : Span{}, center, holes};
+  return {is_present & (span.begin < span.end) ? span : Span{}, center, holes};
 }
 
 // The least span that holds all that `count` tokens from `first` can see, or {0, 0}. The whole warp calls this.

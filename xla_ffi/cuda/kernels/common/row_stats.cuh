@@ -39,9 +39,10 @@ struct RowStats {
   // The softmax weight of the sink.
   DEVICE float sink_weight(float sink) const { return fast_exp2(to_base2(sink - max) - lse); }
 
-  // The softmax weight of a value from Line::score.
-  DEVICE float weight(const Params& p, float score) const {
-    return fast_exp2(fmaf(kHasBias ? score - max : score, kPlainScores ? p.scale * kLog2E : kLog2E, -lse));
+  // The softmax weight of a value from Line::score, and its logarithm in base 2.
+  DEVICE float weight(const Params& p, float score) const { return fast_exp2(exponent(p, score)); }
+  DEVICE float exponent(const Params& p, float score) const {
+    return fmaf(kHasBias ? score - max : score, kPlainScores ? p.scale * kLog2E : kLog2E, -lse);
   }
 };
 

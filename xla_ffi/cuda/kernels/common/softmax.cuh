@@ -16,6 +16,8 @@ struct RowResult {
 struct Softmax {
   // Keeps every weight inside float16's range.
   static constexpr float kMaxPartialSum = 1 << 14;
+  static constexpr float kSumRange = 0x1p48f;        // leaves the weighted values 2^80 either way in float32
+  static constexpr float kMaxFoldedReference = 256;  // whose rounding in base 2 costs no 16-bit precision
   static constexpr float kNoReference = -kFloatMax;
 
   // In base 2 with plain scores. Otherwise in the scores' own units, since scaling finfo.min would overflow.
@@ -24,24 +26,14 @@ struct Softmax {
 
   // Takes in a tile of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of values i and
   // i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
-  template <bool kFirst = false, int kScores, int kOutputs, typename Emit>
+  // kFolds saves an instruction for each score that is not plain, by scaling a moderate reference to base 2 first.
+  template <bool kFirst = false, bool kFolds = false, int kScores, int kOutputs, typename Emit>
   DEVICE void add(const Params& p, const float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
     const float to_base2 = p.scale * kLog2E;
     float partial[2];
-    const auto weigh = [&] {
-#pragma unroll
-      for (int i = 0; i < kScores; i += 2) {
-        const int row = row_of(i);
-        const float low = weight(scores[i], reference[row], to_base2);
-        const float high = weight(scores[i + 1], reference[row], to_base2);
-        partial[row] = i < 4 ? low + high : partial[row] + (low + high);
-        emit(i, low, high);
-      }
-    };
-
     bool fits = false;
-    if constexpr (!kFirst) {
-      weigh();
+    if (!kFirst && (!kFolds || is_moderate())) {
+      weigh<kFolds>(p, scores, partial, emit);
       fits = __all_sync(kAllLanes, partial[0] + partial[1] <= kMaxPartialSum);
     }
     if (!fits) {
@@ -60,10 +52,27 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < kOutputs; ++i) out[i] *= shrink[row_of(i)];
       }
-      weigh();
+      weigh(p, scores, partial, emit);
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) sum[row] = kFirst ? partial[row] : sum[row] + partial[row];
+  }
+
+  // Like `add`, for rows that have no other scores; `is_empty(row)` says that one has none at all. bfloat16 has the
+  // range to hold most rows' weights with a reference of zero, so that is tried first.
+  template <int kScores, typename IsEmpty, typename Emit>
+  DEVICE void add_all(const Params& p, const float (&scores)[kScores], IsEmpty is_empty, Emit emit) {
+    if constexpr (kSame<Element, bf16>) {
+      reference[0] = reference[1] = 0;
+      weigh(p, scores, sum, emit);
+      const auto fits = [&](int row) {
+        return (sum[row] <= kSumRange) & ((sum[row] >= 1 / kSumRange) | is_empty(row));
+      };
+      if (__all_sync(kAllLanes, fits(0) & fits(1))) return;
+      reference[0] = reference[1] = kNoReference;
+    }
+    float no_output[1];
+    add<true>(p, scores, no_output, emit);
   }
 
   // The whole warp calls this.
@@ -87,8 +96,24 @@ struct Softmax {
   }
 
  private:
-  DEVICE static float weight(float score, float reference, float to_base2) {
-    return exp_of_units(kPlainScores ? fmaf(score, to_base2, -reference) : score - reference);
+  DEVICE bool is_moderate() const {
+    return __all_sync(kAllLanes, fmaxf(fabsf(reference[0]), fabsf(reference[1])) <= kMaxFoldedReference);
+  }
+
+  // Emits the weights under the present reference, and sets `sums` to this thread's share of each row's.
+  template <bool kFolded = false, int kScores, typename Emit>
+  DEVICE void weigh(const Params& p, const float (&scores)[kScores], float (&sums)[2], Emit emit) const {
+    const auto weight = [&](int i) {
+      const float from = reference[row_of(i)];
+      if constexpr (kFolded) return fast_exp2(fmaf(scores[i], kLog2E, -from * kLog2E));
+      return exp_of_units(kPlainScores ? fmaf(scores[i], p.scale * kLog2E, -from) : scores[i] - from);
+    };
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
+      const float low = weight(i), high = weight(i + 1);
+      sums[row_of(i)] = i < 4 ? low + high : sums[row_of(i)] + (low + high);
+      emit(i, low, high);
+    }
   }
 };
 

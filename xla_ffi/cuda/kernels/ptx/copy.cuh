@@ -9,6 +9,8 @@ struct Coordinates {
   int x[5];  // innermost first
 };
 
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 DEVICE void load_box(u32 to, const void* map, Coordinates at, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
@@ -42,8 +44,11 @@ DEVICE void add_floats(float* to, u32 from, u32 bytes) {
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until this thread's committed stores no longer need their shared memory.
-DEVICE void await_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Waits until this thread's committed stores, but for the latest kPending groups, no longer need their shared memory.
+template <int kPending = 0>
+DEVICE void await_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

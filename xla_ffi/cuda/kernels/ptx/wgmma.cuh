@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix products. jaxflash/backends/cuda/wgmma.py writes out the instruction for each width.
+// Hopper's warpgroup matrix products. jaxflash/backends/cuda/sm90/wgmma.py writes out the instruction for each width.
 #pragma once
 
 #include "ptx/numbers.cuh"
@@ -20,13 +20,13 @@ DEVICE u64 descriptor(u32 described, u32 byte_offset) {
 template <int N>
 DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
-  for (float& x : registers) asm volatile("" : "+f"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int N>
 DEVICE void pin(u32 (&registers)[N]) {
 #pragma unroll
-  for (u32& x : registers) asm volatile("" : "+r"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 // Comes before products whose `operands` this thread has touched.

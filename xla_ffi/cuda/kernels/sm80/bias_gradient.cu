@@ -1,4 +1,5 @@
 // The gradient of the bias, in a fixed order: a block owns a tile of it, and walks all that broadcasts onto that tile.
+#include "common/sharers.cuh"
 #include "sm80/score_gradient.cuh"
 
 namespace jaxflash::cuda::sm80 {
@@ -17,22 +18,12 @@ struct Corner {
 // The block's index counts along the axes that the bias has, and `step` along those that it broadcasts on. Returns
 // whether there is such a step.
 DEVICE bool locate(const Params& p, u32 step, Corner& corner) {
-  const Strides& strides = p.bias_strides;
-  u32 block = blockIdx.x;
-  const auto coordinate = [&](u32 size, int stride) {
-    const u32 counter = stride ? block : step, rest = counter / size;
-    block = stride ? rest : block;
-    step = stride ? step : rest;
-    return counter - rest * size;
-  };
-  corner.first_key = coordinate(ceil_div(p.keys, kKeys), strides.key) * kKeys;
-  corner.first_query = coordinate(ceil_div(p.queries, kQueries), strides.query) * kQueries;
-  corner.head = coordinate(p.heads, strides.head);
-  corner.batch = 0;
-#pragma unroll 1
-  for (int axis = 0, entries = 1; axis < strides.batch_axes; entries *= strides.batch_size[axis++])
-    corner.batch += entries * coordinate(strides.batch_size[axis], strides.batch[axis]);
-  return step == 0;
+  SharerCounters counters{blockIdx.x, step};
+  const int first_key = counters.take(ceil_div(p.keys, kKeys), p.bias_strides.key) * kKeys;
+  const int first_query = counters.take(ceil_div(p.queries, kQueries), p.bias_strides.query) * kQueries;
+  const auto [batch, head] = counters.take_sharer(p);
+  corner = {batch, head, first_query, first_key};
+  return counters.broadcast == 0;
 }
 
 DEVICE void add_step(const Params& p, const Corner& corner, float (&sum)[kKeys / 2]) {
@@ -77,11 +68,17 @@ DEVICE void add_step(const Params& p, const Corner& corner, float (&sum)[kKeys /
                                     View<ValueTile>{values}.right_transposed());
   __syncthreads();
   hide<kKeys>(p, dots[0], lines, first_key, content & kSomeFalse);
-  differentiate<kKeys>(
-      p, lines, first_key, dots[0], d_weights[0], [&](int i) { return stats[row_of(i)]; },
-      [&](int i, const PairGradient& low, const PairGradient& high) {
-        sum[i] += low.d_score, sum[i + 1] += high.d_score;
-      });
+  // A branch that is never taken keeps the compiler from starting all loads of the bias at once, which would spill.
+#pragma unroll
+  for (int first = 0; first < kKeys / 2; first += 8) {
+    if (anew(gridDim.x) == 0) continue;
+    differentiate<16>(
+        p, lines, first_key + 2 * first, reinterpret_cast<float (&)[8]>(dots[0][first]),
+        reinterpret_cast<float (&)[8]>(d_weights[0][first]), [&](int i) { return stats[row_of(i)]; },
+        [&](int i, const PairGradient& low, const PairGradient& high) {
+          sum[first + i] += low.d_score, sum[first + i + 1] += high.d_score;
+        });
+  }
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void bias_gradient(const __grid_constant__ Params p) {

@@ -35,13 +35,7 @@ DEVICE Entry find_entry(const Params& p, const Splits& splits, IsSought is_sough
   for (int first = 0, before = 0; first < p.batch; first += 32) {
     const u32 tiles = tiles_of_entry(p, first + lane_index());
     const int count = share(tiles, splits.budget * tiles / max(total, 1u));
-    int end = count;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, end, step);
-      if (lane_index() >= step) end += lower;
-    }
-    end += before;
+    const int end = before + warp_running_sum(count);
     if (const u32 found = __ballot_sync(kAllLanes, is_sought(Entry{first + lane_index(), {end - count, end}}))) {
       const int lane = __ffs(found) - 1;
       return {first + lane, {__shfl_sync(kAllLanes, end - count, lane), __shfl_sync(kAllLanes, end, lane)}};

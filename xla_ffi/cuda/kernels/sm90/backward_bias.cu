@@ -3,6 +3,7 @@
 // A block takes one tile of it, and recomputes the scores of every batch entry and head that share that tile. The sum
 // stays in registers, so it has a fixed order and is written once, in the bias's own type.
 #include "common/row_stats.cuh"
+#include "common/sharers.cuh"
 #include "sm90/params.h"
 #include "sm90/tile.cuh"
 
@@ -25,10 +26,6 @@ struct Work {
   int steps;  // negative when there is no more work
 };
 
-struct alignas(8) Sharer {
-  int batch, head;
-};
-
 struct Shared {
   Operands operands[2];
   BiasTile bias[2];  // and then its gradient
@@ -39,21 +36,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
-// `plane` counts along the axes that the bias has, and `index` along those that it broadcasts on.
-DEVICE Sharer sharer_of(const Params& p, u32 plane, u32 index) {
-  const auto coordinate = [&](u32 size, bool is_own) {
-    const u32 counter = is_own ? plane : index, rest = counter / size;
-    plane = is_own ? rest : plane;
-    index = is_own ? index : rest;
-    return int(counter - rest * size);
-  };
-  const Strides& strides = p.bias_strides;
-  Sharer sharer{0, coordinate(p.heads, strides.head)};
-#pragma unroll 1
-  for (int axis = 0, inner = 1; axis < strides.batch_axes; inner *= strides.batch_size[axis++])
-    sharer.batch += inner * coordinate(strides.batch_size[axis], strides.batch[axis]);
-  return sharer;
-}
+DEVICE Sharer sharer_of(const Params& p, u32 plane, u32 index) { return SharerCounters{plane, index}.take_sharer(p); }
 
 template <typename Body>
 DEVICE void for_sharers_that_see(const Params& p, const BiasMajor& plan, int plane, int query, int key, Body body) {

@@ -97,7 +97,7 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
     });
-    walk.release_bias();
+    if constexpr (kBiasStages && !kWantQuery) fence_async_proxy(), __syncwarp();
   }
 }
 
@@ -130,6 +130,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         commit_products();
         await_products<0>(d_query);
       }
+      walk.release_bias(walk.use);
       shared.key_ring.release(walk.use++);
     }
 

@@ -76,14 +76,7 @@ template <bool kForKeys>
 DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
   KeyMajorControl& control = shared.control;
   u32 use = 0;
-#pragma unroll 1
-  for (u32 item = 0;; ++item) {
-    const u32 key_stage = control.key_ring.stage(item);
-    control.key_ring.await_full(item);
-    const Work& work = control.work[key_stage];
-    const int steps = uniform(work.steps);
-    if (steps < 0) return;
-
+  control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
     Lines lines;
     find_lines(p, work, work.first_key, lines);
     float sums[(kForKeys ? kHeadWidth : kValueWidth) / 2] = {};
@@ -101,12 +94,10 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
       control.query_ring.release(use);
     }
 
-    const Work done = work;
-    __syncwarp();
-    control.key_ring.release(item);
+    const Work done = control.release(key_stage);
     if constexpr (kForKeys && kWantKey) store_keys(p, plan, done, done.first_key, sums);
     if constexpr (!kForKeys && kWantValue) store_values(p, plan, done, done.first_key, sums);
-  }
+  });
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_keys(const __grid_constant__ Params p,

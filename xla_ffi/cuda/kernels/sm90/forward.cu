@@ -6,26 +6,6 @@
 
 namespace jaxflash::cuda {
 
-// A token that goes round the consumers, so that they issue their products one after another.
-struct Turns {
-  static constexpr int kBarriers = 1;  // named barriers from this one on
-  int consumer;
-
-  DEVICE void start() const {
-    if (consumer == kConsumers - 1) hand_on();
-  }
-  DEVICE void take() const {
-    if constexpr (kTakeTurns) named_sync(kBarriers + consumer, 256);
-  }
-  DEVICE void hand_on() const {
-    if constexpr (kTakeTurns) named_arrive(kBarriers + (consumer == kConsumers - 1 ? 0 : consumer + 1), 256);
-  }
-  // Every tile but a walk's first has a turn, whether or not this consumer needs it.
-  DEVICE void pass(int tile) const {
-    if (tile > 0) take(), hand_on();
-  }
-};
-
 template <bool kFirst>
 DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2], Softmax& softmax,
                   u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
@@ -40,28 +20,33 @@ DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile 
   hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);
   const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, step.first_key),
                                     walk.lines[1].kept<kKeyTile>(p, step.first_key)};
-  softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) {
+  softmax.add<kFirst, !kPlainScores>(p, scores, out, [&](int i, float low, float high) {
     weights[i / 2] = pack<Element>(kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
   });
-  walk.release_bias();
 }
 
 DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
   QueryWalk<Rows> walk{p, plan, shared, consumer};
-  const Turns turns{consumer};
+  const Turns<kTakeTurns> turns{consumer};
+  // Every tile but a walk's first has a turn, whether or not this consumer needs it.
+  const auto pass_turn = [&](int tile) {
+    if (tile > 0) turns.pass();
+  };
   turns.start();
   while (walk.next()) {
     float out[kValueWidth / 2] = {};
     Softmax softmax;
+    for (int row = 0; !kPlainScores && row < 2; ++row)  // so that an empty row lets its warp fold the reference
+      if (walk.lines[row].reach.span.end == 0) softmax.reference[row] = 0;
 #pragma unroll 1
-    for (int tile = 0; tile < walk.begin; ++tile) turns.pass(tile), walk.skip();
+    for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();
 
     if (walk.begin < walk.end) {
       const QueryTile& query = walk.rows().query;
       u32 weights[kKeyTile / 4];
       {
         float scores[kKeyTile / 2];
-        turns.pass(walk.begin);
+        pass_turn(walk.begin);
         shared.key_ring.await_full(walk.use);
         const KeyStep step = walk.step(walk.begin);
         begin_products();
@@ -86,6 +71,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         commit_products();
         turns.hand_on();
         await_products<1>();
+        walk.release_bias(previous);
         shared.value_ring.release(previous);
         await_products<0>(scores, out);
         shared.key_ring.release(walk.use);
@@ -96,12 +82,13 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       multiply_add(out, weights, walk.values(walk.use));
       commit_products();
       await_products<0>(out);
+      walk.release_bias(walk.use);
       shared.value_ring.release(walk.use++);
     }
 #pragma unroll 1
-    for (int tile = walk.end; tile < walk.tiles; ++tile) turns.pass(tile), walk.skip();
+    for (int tile = walk.end; tile < walk.tiles; ++tile) pass_turn(tile), walk.skip();
 
-    finish_rows(walk, softmax, out);
+    RowEnding(walk, softmax).store(walk, out);
   }
 }
 

@@ -20,22 +20,38 @@ union Rows {
   DEVICE OutTile& result() { return out; }
 };
 
-// Even lanes finish their first row and odd lanes their second, which halves the instructions.
-DEVICE void finish_rows(QueryWalk<Rows>& walk, const Softmax& softmax, const float (&out)[kValueWidth / 2]) {
-  const Params& p = walk.p;
-  const bool odd = lane_index() % 2;
-  const auto [batch, token, head] = walk.row(odd);
-  const float sink = sink_of(p, batch, head);
-  float sum = odd ? softmax.sum[1] : softmax.sum[0];
-  sum += __shfl_xor_sync(kAllLanes, odd ? softmax.sum[0] : softmax.sum[1], 1);
-  sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  const RowResult result = Softmax::finish(p, odd ? softmax.reference[1] : softmax.reference[0], sum, sink);
-  const float other_factor = __shfl_xor_sync(kAllLanes, result.factor, 1);
-  walk.store(out, {odd ? other_factor : result.factor, odd ? result.factor : other_factor});
+// All that finishing the rows takes but their output, so that it can be found while the last product runs. Even lanes
+// work on their first row and odd lanes on their second, which halves the instructions.
+class RowEnding {
+ public:
+  DEVICE RowEnding(const QueryWalk<Rows>& walk, const Softmax& softmax) : row_(walk.row(is_odd())) {
+    const bool odd = is_odd();
+    const float sink = sink_of(walk.p, row_.batch, row_.head);
+    float sum = odd ? softmax.sum[1] : softmax.sum[0];
+    sum += __shfl_xor_sync(kAllLanes, odd ? softmax.sum[0] : softmax.sum[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    result_ = Softmax::finish(walk.p, odd ? softmax.reference[1] : softmax.reference[0], sum, sink);
+    const float other_factor = __shfl_xor_sync(kAllLanes, result_.factor, 1);
+    factors_[0] = odd ? other_factor : result_.factor;
+    factors_[1] = odd ? result_.factor : other_factor;
+    pin(factors_);
+  }
 
-  // After the store, whose fence would wait for this.
-  if (token < p.queries && lane_index() % 4 < 2) store_residuals(p, row_index(p, batch, token, head), result);
-  __syncwarp();  // lets the compiler keep the walk in uniform registers
-}
+  DEVICE void store(QueryWalk<Rows>& walk, const float (&out)[kValueWidth / 2]) const {
+    const Params& p = walk.p;
+    walk.store(out, factors_);
+    // After the store, whose fence would wait for this.
+    if (row_.token < p.queries && lane_index() % 4 < 2)
+      store_residuals(p, row_index(p, row_.batch, row_.token, row_.head), result_);
+    __syncwarp();  // lets the compiler keep the walk in uniform registers
+  }
+
+ private:
+  DEVICE static bool is_odd() { return lane_index() % 2; }
+
+  QueryWalk<Rows>::Row row_;
+  RowResult result_;
+  float factors_[2];
+};
 
 }  // namespace jaxflash::cuda

@@ -9,26 +9,26 @@ namespace jaxflash::cuda {
 using Lines = Line<Side::kKey>[2];
 using Kept = RowBits<kQueryTile>[2];
 
-// One statistic of a step's queries. Loads are slow while products keep shared memory busy, so where registers allow
-// they are all made at once, ahead of their use.
-template <bool kAhead>
+// One statistic of a step's queries. Loads are slow while products keep shared memory busy, so the first kAhead are
+// made at once, ahead of their use.
+template <int kAhead>
 struct ColumnStat {
   const float* stat;
   float2 pairs[kQueryTile / 8];
 
   DEVICE explicit ColumnStat(const float* stat) : stat(stat) {
 #pragma unroll
-    for (int i = 0; kAhead && i < kQueryTile / 2; i += 4) pairs[i / 4] = load_pair(shared_address(stat + column_of(i)));
+    for (int i = 0; i < 4 * kAhead; i += 4) pairs[i / 4] = load_pair(shared_address(stat + column_of(i)));
   }
 
   // Of the two queries that values i and i + 1 belong to.
   DEVICE float2 operator[](int i) const {
-    return kAhead ? pairs[i / 4] : *reinterpret_cast<const float2*>(stat + column_of(i));
+    return i / 4 < kAhead ? pairs[i / 4] : *reinterpret_cast<const float2*>(stat + column_of(i));
   }
 };
 
 inline constexpr bool kSpareRegisters = kPlainScores && !kHasDropout && !kHasMask;
-using EarlyStat = ColumnStat<kSpareRegisters>;
+using EarlyStat = ColumnStat<kSpareRegisters ? kQueryTile / 8 : 0>;
 
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
 #pragma unroll
@@ -60,7 +60,7 @@ DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, co
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 2) {
     const int row = row_of(first);
-    const float2 lse = lses[first], max = kHasBias ? ColumnStat<false>(step.max)[first] : float2{};
+    const float2 lse = lses[first], max = kHasBias ? ColumnStat<0>(step.max)[first] : float2{};
     float2 bias;
     if constexpr (kStagesBias) {
       if (first % 8 == 0) bias_tile.read_transposed(bias_pairs, first / 8, slab);
@@ -81,7 +81,8 @@ DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, co
   }
 }
 
-DEVICE void differentiate(const Params& p, const EarlyStat& deltas, const Kept& kept,
+template <int kAhead>
+DEVICE void differentiate(const Params& p, const ColumnStat<kAhead>& deltas, const Kept& kept,
                           const float (&factors)[kQueryTile / 2], const float (&d_weights)[kQueryTile / 2],
                           u32 (&d_dots)[kQueryTile / 4]) {
   const auto d_dot = [&](int i, float delta) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/row_stats.cuh"
-#include "sm90/schedule.cuh"
+#include "sm90/sorting.cuh"
 #include "sm90/tile.cuh"
 
 namespace jaxflash::cuda {
@@ -26,6 +26,11 @@ struct alignas(16) QueryStep {
   int first_query, head, mixed;
 };
 
+// Which 64 queries these are, among those of all heads.
+DEVICE int rows_index(const Params& p, int batch, int head, int query) {
+  return (batch * p.heads + head) * (u32(p.padded_queries) / 64) + u32(query) / 64;
+}
+
 struct KeyMajorBuffers {
   KeyTile keys[kKeyStages];
   QueryTile queries[kQueryStages];
@@ -39,10 +44,35 @@ struct KeyMajorControl {
   Work work[kKeyStages];
   Ring<kKeyStages> key_ring;
   Ring<kQueryStages> query_ring;
+  int rows[8];  // the latest steps' `rows_index`, for the adder, which is up to two steps behind the consumers
+  static_assert(kQueryStages + 2 <= 8);
+
+  DEVICE int& rows_of(u32 use) { return rows[use % 8]; }
 
   DEVICE void init() {
-    key_ring.init(1, kConsumerWarps);
+    key_ring.init(1, 4 * (kWarpgroups - 1));
     query_ring.init(1, kConsumerWarps);
+  }
+
+  // Calls body(work, key stage, steps) for each of the block's tiles of keys. `body` must `release` it.
+  template <typename Body>
+  DEVICE void for_each_work(Body body) {
+#pragma unroll 1
+    for (u32 item = 0;; ++item) {
+      key_ring.await_full(item);
+      const u32 stage = key_ring.stage(item);
+      const int steps = uniform(work[stage].steps);
+      if (steps < 0) return;
+      body(work[stage], stage, steps);
+    }
+  }
+
+  // Hands a stage of keys back to the producer, and returns a copy of its work.
+  DEVICE Work release(u32 key_stage) {
+    const Work done = work[key_stage];
+    __syncwarp();
+    key_ring.release(key_stage);
+    return done;
   }
 };
 
@@ -55,6 +85,7 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
   Barrier& done = control.query_ring.filled(use);
   QueryStep& step = control.steps[stage];
   step.first_query = query, step.head = head, step.mixed = mixed;
+  if constexpr (kWantQuery) control.rows_of(use) = rows_index(p, batch, head, query);
   done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) + (2 + kHasBias) * kStatBytes);
   const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
   buffers.queries[stage].load(plan.query, at, done);
@@ -87,8 +118,9 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     const int first_step = split * share + min(split, spare), steps = share + (split < spare);
 
     // Blocks start a pair's first tile together and end its second together. Having the last queries at those two
-    // moments keeps all blocks on the same queries throughout, so they share them in L2.
-    const bool backwards = round % 2 == 0;
+    // moments keeps all blocks on the same queries throughout, so they share them in L2. Unpaired neighbours start at
+    // about the same time too.
+    const bool backwards = !plan.schedule.paired || round % 2 == 0;
     struct Place {
       int head, query;
     };
@@ -126,6 +158,18 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     control.work[control.key_ring.stage(item)].steps = -1;
     control.key_ring.filled(item).arrive();
   }
+}
+
+// A tile's first and last key give a good enough guess of how many queries see it.
+extern "C" __global__ __launch_bounds__(kSortingThreads) void sort_key_tiles(
+    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule) {
+  sort_jobs(schedule, [&](const Assignment& job) {
+    const auto seen_by = [&](int key) {
+      const Span span = reach_of<Side::kKey, kHasSegments>(p, job.batch, job.rank * kKeyTile + key).span;
+      return span.end - span.begin;
+    };
+    return max(seen_by(0), seen_by(kKeyTile - 1));
+  });
 }
 
 // The first warpgroup's work. Three of its warps would be idle, which makes the sinks' gradient free.

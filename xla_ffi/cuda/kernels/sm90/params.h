@@ -13,6 +13,7 @@ struct Schedule {
   int jobs, tiles, sections;
   int paired;
   int* claimed;  // where jobs are drawn from a counter
+  int* sorted;   // and where they are first sorted by length
   Divisor section_jobs, section_units, last_section_units;
   Divisor inner_units;  // units per batch entry, or the batch if `batch_inner`
   int batch_inner;

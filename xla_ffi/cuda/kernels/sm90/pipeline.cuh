@@ -7,28 +7,55 @@
 
 namespace jaxflash::cuda {
 
-inline constexpr int kThreads = 128 * (kConsumers + 1);
+inline constexpr int kWarpgroups = 1 + kConsumers + (kAdderRegisters > 0);
+inline constexpr int kThreads = 128 * kWarpgroups;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
 
-// Runs `produce` on the first warpgroup, and `consume(index)` on the others with most of the registers.
-template <typename Produce, typename Consume>
-DEVICE void split_roles(Produce produce, Consume consume) {
-  constexpr int kPool = 65536 / kThreads / 8 * 8 * (kConsumers + 1);
-  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / kConsumers / 8 * 8;
+struct NoRole {
+  DEVICE void operator()() const {}
+};
+
+// Runs `produce(warp)` on the first warpgroup, `consume(index)` on the next ones with most of the registers, and `add`
+// on one more if it has any registers.
+template <typename Produce, typename Consume, typename Add = NoRole>
+DEVICE void split_roles(Produce produce, Consume consume, Add add = {}) {
+  constexpr int kPool = 65536 / kThreads / 8 * 8 * kWarpgroups;
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kAdderRegisters) / kConsumers / 8 * 8;
   fence_async_proxy();  // for the barriers just initialised
   __syncthreads();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     give_up_registers<kProducerRegisters>();
     produce(uniform(warp_in_warpgroup()));
+  } else if (kAdderRegisters && warpgroup > kConsumers) {
+    if constexpr (kAdderRegisters) give_up_registers<kAdderRegisters>();
+    add();
   } else {
     take_registers<kConsumerRegisters>();
     consume(warpgroup - 1);
   }
 }
+
+// A token that goes round the consumers, so that they issue their products one after another.
+template <bool kUsed>
+struct Turns {
+  static constexpr int kBarriers = 1;  // named barriers from this one on
+  int consumer;
+
+  DEVICE void start() const {
+    if (consumer == kConsumers - 1) hand_on();
+  }
+  DEVICE void take() const {
+    if constexpr (kUsed) named_sync(kBarriers + consumer, 256);
+  }
+  DEVICE void hand_on() const {
+    if constexpr (kUsed) named_arrive(kBarriers + (consumer == kConsumers - 1 ? 0 : consumer + 1), 256);
+  }
+  DEVICE void pass() const { take(), hand_on(); }
+};
 
 // The barriers of a ring of buffers. Both sides count the uses from zero, and use n is in stage n % kStages.
 template <int kStages>

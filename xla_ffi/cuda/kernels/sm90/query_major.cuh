@@ -228,14 +228,10 @@ struct QueryWalk {
     }
   }
 
-  // An arrival may overtake this warp's loads, and let the copy engine overwrite the tile under them, unless a fence
-  // comes between. That is cheapest once the loaded values have been used.
-  DEVICE void release_bias() {
-    if constexpr (kBiasStages) {
-      fence_async_proxy();
-      __syncwarp();
-      shared.bias_ring.release(use);
-    }
+  // An arrival may overtake this warp's loads, and let the copy engine overwrite the tile under them. So call this only
+  // after waiting for a product that used what was loaded, or after a proxy fence, which is much slower.
+  DEVICE void release_bias(u32 which) {
+    if constexpr (kBiasStages) shared.bias_ring.release(which);
   }
 
   // Stores the result, each row times its factor, and moves on.
@@ -280,6 +276,10 @@ template <typename Rows, auto kConsume>
 DEVICE void run_query_major(const Params& p, const QueryMajor& plan) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<QueryMajorShared<Rows>*>(shared_bytes);
+  if (threadIdx.x == 32) {
+    prefetch_map(&plan.query), prefetch_map(&plan.key), prefetch_map(&plan.value);
+    if constexpr (Rows::kHasResult) prefetch_map(&plan.result);
+  }
   shared.init();
   split_roles(
       [&](int warp) {
