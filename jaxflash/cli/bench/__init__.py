@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--passes", type=terminal.names_from(PASSES), default=PASSES, help="forward, both, or forward,both (default)")
     add("--implementation", choices=IMPLEMENTATIONS, help="our backend (default: the platform's)")
-    add("--seconds", type=terminal.positive(float), help="time spent on each row (default: 0.4 on a GPU, else 3)")
+    add("--seconds", type=terminal.positive(float), help="time spent on each row (default: 0.8 on a GPU, else 3)")
     add("--max-tokens", type=terminal.positive(int), help="shorten longer sequences to this")
     add("--json", type=terminal.output_file, help="write the results to this file, after each row")
     add("--plot", type=terminal.output_file, help="draw the results in this .png, .svg or .pdf file")
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise argparse.ArgumentTypeError("--plot needs matplotlib: pip install matplotlib")
 
     console.print(f"{machine.device_name()}; " + ", ".join(" ".join(entry) for entry in machine.versions().items()))
-    seconds = arguments.seconds or (0.4 if machine.has_gpu() else 3.0)
+    seconds = arguments.seconds or (0.8 if machine.has_gpu() else 3.0)
     peers = arguments.contenders and [name for name in arguments.contenders if name != "none"]
     rows: list[measuring.Row] = []
     try:

@@ -24,7 +24,7 @@ from jaxflash.cli.bench.workload import Inputs
 
 _AGREEMENT = 2e-2  # norm(difference) / norm(result); two right bfloat16 kernels differ by about a quarter of it
 _LEAST_ROUNDS = 4
-_SAMPLE_SECONDS = 5e-3  # long enough that waiting for the device once does not count
+_SAMPLE_SECONDS = 25e-3  # each sample starts an idle device and waits for it, which can take 0.5 ms
 
 # On a GPU, dispatch would hide a call that these rates put under _SHORT_SECONDS, so such calls are chained.
 _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _SHORT_SECONDS, _CHAIN = 6e14, 3e12, 1.5e-4, 8
@@ -149,7 +149,8 @@ class _Race:
                 timer = self._programs[name].timer(inputs)
                 if machine.has_gpu():
                     timer(1)  # loads the kernels and records the command buffers
-                timers[name] = timer, math.ceil(_SAMPLE_SECONDS / (timer(1) * self.row.chain))
+                launch_seconds = timer(4 if self.row.chain > 1 else 1) * self.row.chain
+                timers[name] = timer, math.ceil(_SAMPLE_SECONDS / launch_seconds)
 
         samples: dict[str, list[float]] = {name: [] for name in timers}
         order, rounds, end = list(timers), 0, time.perf_counter() + seconds

@@ -15,6 +15,7 @@ from jaxflash.cli.bench.contenders import CONTROL, OURS
 from jaxflash.cli.bench.measuring import Measurement, Row
 
 _TITLES = {"forward": "forward", "both": "forward + backward"}
+_LONGEST_BAR = 6  # so that one very slow contender does not flatten the plot
 
 
 def _timed_peers(rows: Sequence[Row]) -> list[str]:
@@ -104,12 +105,13 @@ def plot(rows: Sequence[Row], path: Path) -> None:
             ratios = {name: ratio for name in peers if name in row.measurements and (ratio := row.speedup(name))}
             for place, (name, ratio) in enumerate(ratios.items()):
                 position = cases.index(row.case.name) + (place - (len(ratios) - 1) / 2) * thickness
-                legend[name] = axes.barh(position, ratio, thickness, color=f"C{peers.index(name)}")
-                axes.bar_label(legend[name], fmt="%.2f", padding=2, fontsize=8)
+                legend[name] = axes.barh(position, min(ratio, _LONGEST_BAR), thickness, color=f"C{peers.index(name)}")
+                label = f"{ratio:.2f}" if ratio <= _LONGEST_BAR else f"{ratio:.1f} (cut)"
+                axes.bar_label(legend[name], [label], padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(title=_TITLES[one], xlabel="their time / jaxflash's time", ylim=(len(cases) - 0.5, -0.5))
         axes.set_yticks(range(len(cases)), cases)
-        axes.margins(x=0.1)
+        axes.margins(x=0.2)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=max(len(legend), 1), frameon=False)
     figure.suptitle(f"jaxflash on {machine.device_name()}")
