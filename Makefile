@@ -12,10 +12,14 @@ CUDA_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || ech
 NVRTC ?= 13.*
 CUDA_COMPILER := $(if $(CUDA_EXTRA),,$(if $(filter Linux,$(shell uname)),"cuda-bindings==13.*" "nvidia-cuda-nvrtc==$(NVRTC)"))
 
+# Packages are installed without bytecode, which every test process would otherwise compile again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest -q -n $(WORKERS)
-NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -name kernels -prune -o -type f -print)
+# CUDA kernels are compiled at run time.
+NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -path xla_ffi/cuda/kernels -prune -o -type f -print)
 SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
 C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
@@ -69,8 +73,9 @@ notebooks: .venv/extra-notebooks ## run the tutorials, and save them with their 
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute --inplace \
 	  --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600 notebooks/*.ipynb
 
+# In one process: pytest-xdist's workers stall under the sanitizer.
 test-gpu-memory: .venv/extra-test ## a sample of the suite under compute-sanitizer; needs an NVIDIA GPU
-	compute-sanitizer --target-processes all --error-exitcode 1 $(PYTEST) -m memcheck --backends cuda,cuda_sm80 tests/contract tests/cuda
+	compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q -m memcheck --backends cuda,cuda_sm80 tests/contract tests/cuda
 
 clean: ## remove environments and build outputs
 	rm -rf .venv .venv-newest build dist
