@@ -31,7 +31,7 @@ struct BackwardPlan {
   BackwardPlan(const Problem& p, int64_t teams, int64_t threads) {
     constexpr double kEnoughUse = 0.85;
     const int64_t rows = RowsPerUnit(p);
-    const int64_t most_parts = std::min({threads, rows / kBlockRows, CeilDiv(p.keys, kTileKeys)});
+    const int64_t most_parts = std::min({threads, rows / kFewestRows, CeilDiv(p.keys, kTileKeys)});
     double best_use = 0;
     for (int64_t candidate = 1; candidate <= most_parts && best_use < kEnoughUse; ++candidate) {
       const double use = double(teams * candidate) / RoundUp(teams * candidate, threads);

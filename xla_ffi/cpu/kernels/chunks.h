@@ -1,7 +1,7 @@
 // How both passes cut up their work.
 //
-// A task holds a chunk of rows in the second-level cache and streams tiles of keys past it. Each tile meets the rows
-// that see it one block at a time, in the first-level cache.
+// A task holds a chunk of rows in an outer cache and streams tiles of keys past it. Each tile meets the rows that see
+// it one block at a time, in an inner one.
 #pragma once
 
 #include "cpu/kernels/elements.h"
@@ -11,12 +11,17 @@ namespace jaxflash::cpu {
 namespace {
 
 constexpr int kTileKeys = 64;
-constexpr int64_t kBlockRows = 48;
-constexpr int64_t kChunkFloats = 96 * 1024;
+constexpr int64_t kFewestRows = 48;  // that are worth a task
+#ifdef JAXFLASH_AVX2
+// Its products pass over a block in narrow strips, and gain more from long strips than from a closer cache.
+constexpr int64_t kBlockRows = 96, kChunkFloats = 192 * 1024;
+#else
+constexpr int64_t kBlockRows = 48, kChunkFloats = 96 * 1024;
+#endif
 
 // The most rows in a chunk, when each needs this many floats.
 inline int64_t ChunkCapacity(int64_t floats_per_row) {
-  return std::clamp<int64_t>(kChunkFloats / floats_per_row / kBlockRows, 4, 16) * kBlockRows;
+  return std::clamp<int64_t>(kChunkFloats / floats_per_row, 192, 768) / kBlockRows * kBlockRows;
 }
 
 // One of `parts` nearly equal shares of a range.

@@ -146,7 +146,7 @@ struct ForwardPlan {
     const int64_t rows = RowsPerUnit(p),
                   tasks_per_unit = threads == 1 ? 1 : CeilDiv(kTasksPerThread * threads, Units(p));
     chunks = std::max(CeilDiv(rows, ChunkCapacity(p.head_size + p.value_size)),
-                      std::min(tasks_per_unit, CeilDiv(rows, 2 * kBlockRows)));
+                      std::min(tasks_per_unit, CeilDiv(rows, 2 * kFewestRows)));
     chunk_rows = CeilDiv(rows, chunks);
     if (chunks > 1) chunk_rows = RoundUp(chunk_rows, kProductRows);
     chunks = CeilDiv(rows, chunk_rows);

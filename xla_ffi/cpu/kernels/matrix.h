@@ -67,8 +67,9 @@ JAXFLASH_INLINE void MultiplyInRegisters(const Product& product, int64_t first_r
   const float* left = product.left.data + first_row * row_stride;
   const float* right = product.right.data;
   Floats sums[kRows][kVectors] = {};
-  int64_t steps = product.depth;
-  do {
+  if (product.depth < 1) __builtin_unreachable();
+#pragma GCC unroll kProductUnrolling
+  for (int64_t steps = product.depth; steps; --steps) {
     Floats right_row[kVectors];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) right_row[v] = Load(right + v * kLanes);
@@ -80,7 +81,7 @@ JAXFLASH_INLINE void MultiplyInRegisters(const Product& product, int64_t first_r
     }
     left += product.left.column_stride;
     right += product.right.stride;
-  } while (--steps);
+  }
 
   const auto [results, stride] = product.result.From(first_row);
   if (product.update == Update::kAdd) {
@@ -121,8 +122,8 @@ inline void Multiply(const Product& product, Prefetcher& prefetcher) {
   const int64_t vectors = CeilDiv(product.columns, kLanes);
   const int64_t width = CeilDiv(vectors, CeilDiv(vectors, kProductVectors));
   const int64_t depth = CeilDiv(product.depth, CeilDiv(product.depth, kPanelDepth));
-  for (int64_t vector = 0; vector < vectors; vector += width) {
-    for (int64_t step = 0; step < product.depth; step += depth) {
+  for (int64_t step = 0; step < product.depth; step += depth) {
+    for (int64_t vector = 0; vector < vectors; vector += width) {
       Product panel = product;
       panel.result.data += vector * kLanes;
       panel.left.data += step * product.left.column_stride;

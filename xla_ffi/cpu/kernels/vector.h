@@ -12,13 +12,13 @@ namespace {
 
 // A product keeps kProductRows x kProductVectors sums in registers, beside one row of its right operand.
 #if defined(JAXFLASH_AVX512)
-constexpr int kLanes = 16, kProductRows = 6, kProductVectors = 4;
+constexpr int kLanes = 16, kProductRows = 6, kProductVectors = 4, kProductUnrolling = 1;
 #elif defined(JAXFLASH_AVX2)
-constexpr int kLanes = 8, kProductRows = 6, kProductVectors = 2;
+constexpr int kLanes = 8, kProductRows = 6, kProductVectors = 2, kProductUnrolling = 4;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kProductRows = 4, kProductVectors = 4;
+constexpr int kLanes = 4, kProductRows = 4, kProductVectors = 4, kProductUnrolling = 1;
 #else
-constexpr int kLanes = 4, kProductRows = 4, kProductVectors = 2;
+constexpr int kLanes = 4, kProductRows = 4, kProductVectors = 2, kProductUnrolling = 1;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
