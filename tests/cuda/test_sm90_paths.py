@@ -59,6 +59,10 @@ CASES = {
 pytestmark = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 
 
+def with_arguments(call, **arguments):
+    return dataclasses.replace(call, arguments=call.arguments | arguments)
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.memcheck) if name.endswith(("lengths", "of_7")) else name for name in CASES],
@@ -74,7 +78,7 @@ def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, dtype, dir
     query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
     query[..., 0] = 8
     key[..., 0] = np.linspace(-60, 60, 900)[::direction, None]
-    check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
+    check(with_arguments(call, query=query, key=key), implementation)
 
 
 @pytest.mark.parametrize("shift", [-300, -90, -36, -30, 30, 36, 90, 300])
@@ -84,7 +88,7 @@ def test_a_band_of_scores_far_from_zero(implementation, shift):
     query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
     query[:, ::3, :, 0] = 8
     key[..., 0] = shift
-    check(dataclasses.replace(call, arguments=call.arguments | {"query": query, "key": key}), implementation)
+    check(with_arguments(call, query=query, key=key), implementation)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -92,7 +96,7 @@ def test_row_maxima_on_both_sides_of_where_the_reference_is_folded(implementatio
     call = dense(192, 400, heads=(2, 1), dtype=dtype, **WITH_LSE)
     levels = np.repeat(np.float32([-3000, -258, -250, 250, 258, 3000]), 32)
     ramp = np.linspace(12, 0, 400, dtype=np.float32)  # the walk starts at the last key
-    check(dataclasses.replace(call, arguments=call.arguments | {"bias": levels[:, None] + ramp}), implementation)
+    check(with_arguments(call, bias=levels[:, None] + ramp), implementation)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         spec,
         operands,
         (chosen.queries,),
-        **_pipeline(chosen),
+        **_pipeline(chosen, has_adder=chosen.sums_queries),
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
@@ -133,8 +133,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
             launch.scratch[f"d_{name}_sums"] = rows * size * 4
 
 
-def _pipeline(chosen: QueryTiles | KeyTiles) -> dict[str, Constant]:
-    has_adder = isinstance(chosen, KeyTiles) and chosen.sums_queries
+def _pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str, Constant]:
     return {
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
