@@ -35,10 +35,17 @@ def _result(spec: Spec, outputs: Outputs) -> Result:
     return outputs.out, outputs.lse if outputs.row_max is None else outputs.row_max + outputs.lse
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    wanted: Wanted
+def _as_shape(wanted: Wanted) -> jax.Array:
+    """An empty array whose shape says which gradients are wanted.
+
+    The residuals' tree must not say so. Calls of one shape share a traced rule, for which JAX keeps the residuals'
+    shapes of each pattern of differentiated inputs, but only the last pattern's tree.
+    """
+    return jnp.zeros((0, sum(is_wanted << bit for bit, is_wanted in enumerate(wanted))))
+
+
+def _from_shape(marker: jax.Array) -> Wanted:
+    return Wanted(*(bool(marker.shape[-1] >> bit & 1) for bit in range(len(Wanted._fields))))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -51,13 +58,15 @@ def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
     operands = custom_vjp_primal_tree_values(primals)
     outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, wanted)
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
-    return _result(spec, outputs), (operands, outputs, _Static(wanted))
+    return _result(spec, outputs), (operands, outputs, _as_shape(wanted))
 
 
 def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
-    operands, outputs, static = saved
+    operands, outputs, marker = saved
     d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
-    wanted = static.wanted if d_out is not None else static.wanted._replace(value=False)
+    wanted = _from_shape(marker)
+    if d_out is None:
+        wanted = wanted._replace(value=False)
     gradients = primitives.backward(
         spec, operands, outputs, Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse), wanted
     )
