@@ -45,19 +45,19 @@ lint: .venv/extra-test .venv/extra-lint ## ruff, mypy and clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 test-slow: .venv/extra-test ## the whole suite on interpreted Pallas and the CANN stand-in, and other slow tests
-	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,cuda examples pallas)
+	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,backends/cuda backends/pallas examples)
 
 test-cuda-compile: .venv/extra-test ## compile many more CUDA kernels, and fail on a spill; needs Linux, but no GPU
-	$(PYTEST) -m slow tests/cuda
+	$(PYTEST) -m slow tests/backends/cuda
 
 test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; needs Linux, but no GPU
 	$(PIP) "triton==3.9.*"
-	$(PYTEST) -m slow -rP tests/pallas
+	$(PYTEST) -m slow -rP tests/backends/pallas
 
 # From inside tests/, so that the wheel is imported and not the checkout.
 test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals, under its newest release
 	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) --backends cpu -k 'essential or not contract' \
-	  $(addprefix --ignore ,ascend cli cpu cuda test_arguments.py test_backend_table.py test_docs.py) .
+	  $(addprefix --ignore ,arguments cli test_docs.py $(addprefix backends/,ascend cpu cuda test_backend_table.py)) .
 
 test-package: build/wheel-3.11 build/wheel-3.13 ## sdist, wheels and a git URL, each installed afresh to run the demo
 	for version in 3.11 3.13; do \
@@ -75,7 +75,7 @@ notebooks: .venv/extra-notebooks ## run the tutorials, and save them with their 
 
 # In one process: pytest-xdist's workers stall under the sanitizer.
 test-gpu-memory: .venv/extra-test ## a sample of the suite under compute-sanitizer; needs an NVIDIA GPU
-	compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q -m memcheck --backends cuda,cuda_sm80 tests/contract tests/cuda
+	compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q -m memcheck --backends cuda,cuda_sm80 tests/contract tests/backends/cuda
 
 clean: ## remove environments and build outputs
 	rm -rf .venv .venv-newest build dist

@@ -1,12 +1,12 @@
 """Flash attention for JAX."""
 
 from jaxflash.api import attention, attention_varlen, paged_attention
-from jaxflash.autodiff import remat_policy
-from jaxflash.dispatch import FallbackWarning
+from jaxflash.backends.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
 from jaxflash.exporting import export_checks, load_kernels
 from jaxflash.merging import merge
 from jaxflash.ring import from_zigzag, ring_attention, to_zigzag
+from jaxflash.transforms.autodiff import remat_policy
 
 __all__ = [
     "Explanation",

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import jax
 from jax.typing import ArrayLike
 
-from jaxflash import arguments, autodiff, operands, varlen
-from jaxflash.arguments import Arrays
-from jaxflash.options import Options
-from jaxflash.spec import Operands, Spec
+from jaxflash.arguments import canonical, parsing, varlen
+from jaxflash.arguments.options import Options
+from jaxflash.arguments.parsing import Arrays
+from jaxflash.core.spec import Operands, Spec
+from jaxflash.transforms import autodiff
 
 Window = int | tuple[int | None, int | None] | None
 Align = Literal["top_left", "bottom_right"]
@@ -81,7 +82,7 @@ def attention(
     Returns:
         `out` `[..., T, N, Dv]` in the dtype of query, or `(out, L)` with L float32 `[..., T, N]`.
     """
-    return _attention(*arguments.parse(**locals()))
+    return _attention(*parsing.parse(**locals()))
 
 
 def attention_varlen(
@@ -121,12 +122,12 @@ def attention_varlen(
     """
     given = dict(locals())
     del given["cu_seqlens_q"], given["cu_seqlens_k"]
-    options, arrays = arguments.parse(**given)
+    options, arrays = parsing.parse(**given)
     is_shared = cu_seqlens_k is None or (
         cu_seqlens_k is cu_seqlens_q and arrays.query.shape[:1] == arrays.key.shape[:1]
     )
-    key_bounds = None if is_shared else arguments.indices("cu_seqlens_k", cu_seqlens_k)
-    return _attention_varlen(options, arrays, arguments.indices("cu_seqlens_q", cu_seqlens_q), key_bounds)
+    key_bounds = None if is_shared else parsing.indices("cu_seqlens_k", cu_seqlens_k)
+    return _attention_varlen(options, arrays, parsing.indices("cu_seqlens_q", cu_seqlens_q), key_bounds)
 
 
 def paged_attention(
@@ -162,15 +163,15 @@ def paged_attention(
         `out` `[B, T, N, Dv]`, or `(out, L)` with L float32 `[B, T, N]`.
     """
     given = dict(locals())
-    pages = [arguments.array(name, given.pop(name)) for name in ("key_pages", "value_pages")]
-    table = arguments.indices("page_table", given.pop("page_table"))
-    given["key_value_seq_lengths"] = arguments.indices("key_value_seq_lengths", key_value_seq_lengths)
-    return _paged_attention(*arguments.parse(key=pages[0], value=pages[1], align="bottom_right", **given), table)
+    pages = [parsing.array(name, given.pop(name)) for name in ("key_pages", "value_pages")]
+    table = parsing.indices("page_table", given.pop("page_table"))
+    given["key_value_seq_lengths"] = parsing.indices("key_value_seq_lengths", key_value_seq_lengths)
+    return _paged_attention(*parsing.parse(key=pages[0], value=pages[1], align="bottom_right", **given), table)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(options: Options, arrays: Arrays) -> Any:
-    return _attend(arrays.query, *operands.dense(options, arrays))
+    return _attend(arrays.query, *canonical.dense(options, arrays))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -180,7 +181,7 @@ def _attention_varlen(options: Options, arrays: Arrays, cu_seqlens_q: jax.Array,
 
 @functools.partial(jax.jit, static_argnums=0)
 def _paged_attention(options: Options, arrays: Arrays, page_table: jax.Array) -> Any:
-    return _attend(arrays.query, *operands.paged(options, arrays, page_table))
+    return _attend(arrays.query, *canonical.paged(options, arrays, page_table))
 
 
 def _attend(query: jax.Array, spec: Spec, call: Operands) -> Any:

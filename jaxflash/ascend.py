@@ -13,10 +13,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
-from jaxflash import arguments, checks, dispatch, meshes, operands
+from jaxflash.arguments import canonical, parsing
+from jaxflash.backends import dispatch
 from jaxflash.backends.ascend import constraints, operators, runtime
 from jaxflash.backends.ascend.constraints import require
 from jaxflash.backends.ascend.operators import UNLIMITED, PromptArrays, Scalars
+from jaxflash.core import checks, meshes
 
 __all__ = ["UNLIMITED", "prompt_flash_attention"]
 
@@ -97,7 +99,7 @@ def prompt_flash_attention(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(scalars: Scalars, arrays: PromptArrays) -> jax.Array:
-    arrays = operands.constant(arrays, "prompt_flash_attention cannot be differentiated: use jaxflash.attention")
+    arrays = canonical.constant(arrays, "prompt_flash_attention cannot be differentiated: use jaxflash.attention")
     if arrays.query.size == 0 or arrays.key.size == 0:
         result = operators.prompt_result(scalars, arrays)
         return jnp.zeros(result.shape, result.dtype)
@@ -139,10 +141,10 @@ def _array(name: str, value: Any) -> Any:
             jax.dtypes.canonicalize_dtype(np.uint64) == np.uint64, f"a uint64 {name} needs jax_enable_x64", "it off"
         )
     if name.startswith("actual_seq_lengths"):
-        lengths = arguments.indices(name, value)
+        lengths = parsing.indices(name, value)
         checks.dtype(name, lengths, "an integer")
-        return operands.int32(lengths)
-    array = arguments.array(name, value)
+        return canonical.int32(lengths)
+    array = parsing.array(name, value)
     return array.reshape(1) if name in constraints.QUANTISERS and array.size == 1 else array
 
 

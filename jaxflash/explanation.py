@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxflash import arguments, dispatch, operands
+from jaxflash.arguments import canonical, parsing
+from jaxflash.backends import dispatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +27,11 @@ def explain(query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None
     Any array may be a `jax.ShapeDtypeStruct`. The platform is that of `query`, or the default one if it lies on no
     device. Raises what `attention` would raise.
     """
-    static, arrays = arguments.parse(query, key, value, bias, mask, **options)
+    static, arrays = parsing.parse(query, key, value, bias, mask, **options)
     specs = []
 
-    def prepare(arrays: arguments.Arrays) -> Any:
-        spec, call = operands.dense(static, arrays)
+    def prepare(arrays: parsing.Arrays) -> Any:
+        spec, call = canonical.dense(static, arrays)
         specs.append(spec)
         return call
 

@@ -5,9 +5,8 @@ import contextlib
 import jax
 import jax.numpy as jnp
 
-from jaxflash import dispatch
-from jaxflash.backends import ffi
-from jaxflash.spec import Operands, Spec
+from jaxflash.backends import dispatch, ffi
+from jaxflash.core.spec import Operands, Spec
 
 # The custom calls that do not go through `backends.ffi`.
 _OTHER_TARGETS = ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi", "jaxflash_ascend_operator")

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxflash import arguments, checks
-from jaxflash.options import describe
-from jaxflash.spec import wide_dtype
+from jaxflash.arguments import parsing
+from jaxflash.arguments.options import describe
+from jaxflash.core import checks
+from jaxflash.core.spec import wide_dtype
 
 
 def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
@@ -28,7 +29,7 @@ def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
     for index, part in enumerate(parts):
         if not isinstance(part, tuple | list) or len(part) != 2:
             raise TypeError(f"part {index} of merge must be a pair (out, L), but got {describe(part)}")
-        pairs.append((arguments.array(f"out of part {index}", part[0]), arguments.array(f"L of part {index}", part[1])))
+        pairs.append((parsing.array(f"out of part {index}", part[0]), parsing.array(f"L of part {index}", part[1])))
     return _merge(pairs)
 
 

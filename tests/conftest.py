@@ -8,7 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
-from ascend.stand_in_fixture import ascend_stand_in, loaded_stand_in  # noqa: F401
+from backends.ascend.stand_in_fixture import ascend_stand_in, loaded_stand_in  # noqa: F401
 from contract import support
 
 jax.config.update("jax_num_cpu_devices", 8)

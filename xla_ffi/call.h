@@ -1,8 +1,8 @@
-// Reads a Problem out of an XLA FFI call. jaxflash/backends/ffi.py is the other end.
+// Reads a Problem out of an XLA FFI call. jaxflash/backends/ffi/__init__.py is the other end.
 //
-// A partitioned call (jaxflash/backends/presentation.py) shows its arrays in another shape over the same memory, and
-// with fewer batch entries and heads. So sizes that partitioning cannot change come as attributes, and the rest follow
-// from leading axes and element counts.
+// A partitioned call (jaxflash/backends/ffi/presentation.py) shows its arrays in another shape over the same memory,
+// and with fewer batch entries and heads. So sizes that partitioning cannot change come as attributes, and the rest
+// follow from leading axes and element counts.
 #pragma once
 
 #include <array>

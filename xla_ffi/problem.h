@@ -1,4 +1,4 @@
-// One attention call as native code sees it: sizes, options and pointers. jaxflash/spec.py explains each of them.
+// One attention call as native code sees it: sizes, options and pointers. jaxflash/core/spec.py explains each of them.
 // Arrays are dense and row-major, with the batch axes flattened into one. A null pointer is an absent array.
 #pragma once
 

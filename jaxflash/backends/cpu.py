@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxflash.backends import ffi
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 _MAX_THREADS = 1024
 

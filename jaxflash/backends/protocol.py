@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
 class Backend(Protocol):

@@ -4,8 +4,8 @@ import argparse
 
 import jax
 
+from jaxflash.backends.dispatch import DEFAULTS
 from jaxflash.cli import machine, terminal
-from jaxflash.dispatch import DEFAULTS
 from jaxflash.explanation import Explanation
 
 

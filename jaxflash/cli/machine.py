@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxflash
-from jaxflash.dispatch import IMPLEMENTATIONS
+from jaxflash.backends.dispatch import IMPLEMENTATIONS
 
 _LIBRARIES = ("jaxflash", "jax", "jaxlib", "flax", "cuda-bindings", "flash-attn3-jax", "tokamax", "torch")
 _LIBRARY_PREFIXES = ("nvidia-cuda-nvrtc", "nvidia-cudnn-cu", "jax-rocm")

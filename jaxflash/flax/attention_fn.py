@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax.linen import dtypes
 from flax.typing import Dtype, PrecisionLike
 
-from jaxflash import arguments
 from jaxflash.api import attention
+from jaxflash.arguments import parsing
 
 
 def dot_product_attention(
@@ -80,7 +80,7 @@ def dot_product_attention(
     if not deterministic and dropout_rate != 0:
         if broadcast_dropout and dropout_rng is not None:
             # An array of one key broadcasts to every batch entry and head.
-            dropout_rng = arguments.array("dropout_rng", dropout_rng)[None]
+            dropout_rng = parsing.array("dropout_rng", dropout_rng)[None]
         options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
     return attention(query, key, value, bias, mask, is_causal=is_causal, precision=precision, **options)
 

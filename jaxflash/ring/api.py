@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxflash import arguments, checks, meshes, operands
-from jaxflash.arguments import Arrays
-from jaxflash.options import Options, describe
-from jaxflash.ring import passes
+from jaxflash.arguments import canonical, parsing
+from jaxflash.arguments.options import Options, describe
+from jaxflash.arguments.parsing import Arrays
+from jaxflash.core import checks, meshes
+from jaxflash.core.spec import MAX_TOKENS
+from jaxflash.ring import rotation
 from jaxflash.ring.schedule import Ring, ring_size
-from jaxflash.spec import MAX_TOKENS
 
 _CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
 
@@ -50,7 +51,7 @@ def ring_attention(
     if not isinstance(layout, str) or layout not in _CHUNKS_PER_DEVICE:
         raise ValueError(f"layout must be 'contiguous' or 'zigzag', but got {describe(layout)}")
     ring_size(axis_name)  # before jit hashes the name
-    return _ring_attention(*arguments.parse(query, key, value, **options), axis_name, _CHUNKS_PER_DEVICE[layout])
+    return _ring_attention(*parsing.parse(query, key, value, **options), axis_name, _CHUNKS_PER_DEVICE[layout])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -59,7 +60,7 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
         # `attention` renumbers wider ids, which devices could not do alike.
         if np.issubdtype(ids.dtype, np.integer) and not np.can_cast(ids.dtype, np.int32):
             raise TypeError(f"segment_ids must fit int32 in ring_attention, but got {describe(ids)}")
-    spec, call = operands.dense(options, arrays)
+    spec, call = canonical.dense(options, arrays)
     devices = ring_size(axis_name)
     queries, keys = call.query.shape[-3], call.key.shape[-3]
     for name, tokens in (("query", queries), ("key", keys)):
@@ -70,6 +71,6 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
 
     # Outside the custom rule, so that autodiff sums the gradients of what the devices share.
     call, _ = meshes.vary_alike((call, jax.lax.axis_index(axis_name)))
-    result = passes.attend(ring, spec, call)
+    result = rotation.attend(ring, spec, call)
     out, lse = jax.tree.map(lambda array: array[0], result) if arrays.query.ndim == 3 else result
     return (out, lse) if options.return_residual else out

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxflash.options import describe
+from jaxflash.arguments.options import describe
 
 Index = Any  # an int, a NumPy array of all the cases, or the traced value on one device
 Tree = TypeVar("Tree")

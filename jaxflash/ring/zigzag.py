@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash import arguments
-from jaxflash.options import describe, is_integer
+from jaxflash.arguments import parsing
+from jaxflash.arguments.options import describe, is_integer
 from jaxflash.ring.schedule import ring_size
 
 
@@ -53,7 +53,7 @@ def _checked(x: jax.Array, devices: int | None, axis_name: Hashable | None, axis
         raise ValueError(f"devices must be a positive int, got {devices!r}; a mesh axis goes in axis_name")
     if not is_integer(axis):
         raise TypeError(f"axis must be an int, but got {describe(axis)}")
-    x = jnp.asarray(arguments.array("x", x))
+    x = jnp.asarray(parsing.array("x", x))
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is not an axis of an array of shape {x.shape}")
     chunks = 2 * (devices or 1)

@@ -14,9 +14,9 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxflash.jax_internals import partitioning_callbacks
-from jaxflash.sharding.plan import Plan
-from jaxflash.spec import HEAD_AXES, map_fields
+from jaxflash.core.jax_internals import partitioning_callbacks
+from jaxflash.core.spec import HEAD_AXES, map_fields
+from jaxflash.sharding.partition import Partition
 
 
 def is_available(context: mlir.LoweringRuleContext) -> bool:
@@ -45,13 +45,13 @@ def lower(
 
     def partition(_: Any, sharded_arguments: Any, sharded_results: Any) -> Any:
         operands = sharded_arguments[0]
-        candidates = (operands.query, operands.key, sharded_results[0])
-        plans = [Plan.following(mesh, operands.query.shape, _read_spec(mesh, x)) for x in candidates if x is not None]
-        plan = max(plans, key=lambda plan: plan.shards)
-        result_specs = plan.result_specs(results, jax.tree.map(functools.partial(_read_spec, mesh), sharded_results))
-        specs = (result_specs, plan.argument_specs(arguments))
+        candidates = [x for x in (operands.query, operands.key, sharded_results[0]) if x is not None]
+        partitions = [Partition.following(mesh, operands.query.shape, _read_spec(mesh, x)) for x in candidates]
+        chosen = max(partitions, key=lambda one: one.shards)
+        result_specs = chosen.result_specs(results, jax.tree.map(functools.partial(_read_spec, mesh), sharded_results))
+        specs = (result_specs, chosen.argument_specs(arguments))
         shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs)
-        return mesh, plan.local(function, arguments, results, result_specs), *shardings
+        return mesh, chosen.local(function, arguments, results, result_specs), *shardings
 
     tree = jax.tree.structure(arguments)
     partitioned = custom_partitioning(lambda *arrays: function(*arrays))

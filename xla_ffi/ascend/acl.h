@@ -1,4 +1,4 @@
-// The part of CANN's C interface that we call. tests/ascend/test_headers.py compares it with Huawei's headers.
+// The part of CANN's C interface that we call. tests/backends/ascend/test_headers.py compares it with Huawei's headers.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,7 @@
 // The kernel families. Each launches its own kernels, between the passes that all share.
 #pragma once
 
-#include "cuda/passes.h"
+#include "cuda/common.h"
 
 namespace jaxflash::cuda {
 

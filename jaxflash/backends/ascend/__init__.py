@@ -6,7 +6,7 @@ import jax
 
 from jaxflash.backends.ascend import inference, layout, operators, runtime, training
 from jaxflash.backends.ascend.constraints import ConstraintError
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:

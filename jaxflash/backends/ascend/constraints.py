@@ -8,7 +8,7 @@ import numpy as np
 from jaxflash.backends.ascend import operators, runtime
 from jaxflash.backends.ascend.operators import ALL_MASK, BAND, DEFAULT_MASK, UNLIMITED, PromptArrays, Scalars
 from jaxflash.backends.ascend.runtime import Product
-from jaxflash.spec import ArrayOrShape
+from jaxflash.core.spec import ArrayOrShape
 
 RANKS = {"BSH": 3, "BSND": 4, "BNSD": 4, "BNSD_BSND": 4, "TND": 3}
 QUANTISERS = ("deq_scale1", "quant_scale1", "deq_scale2", "quant_scale2", "quant_offset2")

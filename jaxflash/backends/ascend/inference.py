@@ -13,7 +13,7 @@ from jaxflash.backends.ascend.constraints import require
 from jaxflash.backends.ascend.operators import TOP_LEFT_CAUSAL, PromptArrays, Scalars
 from jaxflash.backends.ascend.runtime import Product
 from jaxflash.backends.ascend.visibility import Sparsity
-from jaxflash.spec import Operands, Spec, total_offsets
+from jaxflash.core.spec import Operands, Spec, total_offsets
 
 _ZERO_EMPTY_ROWS = 2  # `inner_precise`: high precision, with the correction for rows that see no key
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.backends.ascend import runtime
-from jaxflash.spec import ArrayOrShape
+from jaxflash.core.spec import ArrayOrShape
 
 PROMPT = "aclnnPromptFlashAttentionV3"
 SCORE = "aclnnFlashAttentionScore"

@@ -5,8 +5,9 @@ import logging
 from jax._src import xla_bridge
 from jaxlib.mlir.dialects import stablehlo
 
-from jaxflash import dispatch, primitives
+from jaxflash.backends import dispatch
 from jaxflash.backends.ascend import programs, runtime
+from jaxflash.transforms import primitives
 
 # Below the CPU's, since only attention runs on an NPU: arrays go there when they are put there.
 _PRIORITY = -100

@@ -9,7 +9,7 @@ from jaxflash.backends.ascend import layout, operators, runtime, visibility
 from jaxflash.backends.ascend.constraints import require
 from jaxflash.backends.ascend.operators import LANES, Scalars, ScoreArrays
 from jaxflash.backends.ascend.runtime import Product
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 _HEAD_SIZE_STEP = 16  # older releases take only multiples of it, and the same size for keys and values
 _ALLOW_EMPTY_ROWS = 2  # `inner_precise`

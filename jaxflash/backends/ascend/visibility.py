@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash import reference
 from jaxflash.backends.ascend.operators import BAND, BOTTOM_RIGHT_CAUSAL, TOP_LEFT_CAUSAL
-from jaxflash.spec import Operands, Spec
+from jaxflash.backends.reference import formula
+from jaxflash.core.spec import Operands, Spec
 
 # Fields of `operators.Scalars`. Without any, every key is visible that a dense mask does not hide.
 Sparsity = dict[str, Any]
@@ -79,7 +79,7 @@ def dense(spec: Spec, operands: Operands) -> jax.Array:
     per_head = operands.mask is not None and operands.mask.shape[1] > 1
     is_shared = is_static(operands._replace(mask=None)) and not per_head
     one_head = jax.ShapeDtypeStruct((1 if is_shared else batch, queries, 1, 1), operands.query.dtype)
-    return reference.geometry(spec, operands._replace(query=one_head), operands.key.shape[1])[1]
+    return formula.geometry(spec, operands._replace(query=one_head), operands.key.shape[1])[1]
 
 
 def rows_with_keys(spec: Spec, operands: Operands) -> jax.Array:

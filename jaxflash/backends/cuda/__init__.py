@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
-from jaxflash.backends.cuda import compiler, decode, device, passes, sm80, sm90
-from jaxflash.spec import ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.backends.cuda import common, compiler, decode, device, sm80, sm90
+from jaxflash.core.spec import ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 # Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
 _HEAD_ALIGNMENT = 8
@@ -27,8 +27,8 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
     if architecture < device.OLDEST_ARCHITECTURE:
         return f"the CUDA kernels need an Ampere (sm_80) or newer GPU, and this is sm_{architecture}"
     for name in ("bias", "mask"):
-        if _batch_runs(getattr(operands, name), operands.query) > passes.MAX_BATCH_AXES:
-            return f"{name} alternates between broadcast and full batch axes more than {passes.MAX_BATCH_AXES} times"
+        if _batch_runs(getattr(operands, name), operands.query) > common.MAX_BATCH_AXES:
+            return f"{name} alternates between broadcast and full batch axes more than {common.MAX_BATCH_AXES} times"
     return compiler.unavailable()
 
 
@@ -82,7 +82,7 @@ def _map_heads(function: ArrayOrShape, operands: Operands) -> Operands:
 
 
 def _aligned_shape(array: ArrayOrShape) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*array.shape[:-1], passes.round_up(array.shape[-1], _HEAD_ALIGNMENT)), array.dtype)
+    return jax.ShapeDtypeStruct((*array.shape[:-1], common.round_up(array.shape[-1], _HEAD_ALIGNMENT)), array.dtype)
 
 
 def _align(array: jax.Array) -> jax.Array:

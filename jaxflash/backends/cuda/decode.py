@@ -1,8 +1,8 @@
 """The forward pass for a few queries, which splits the keys across the card. The other end is decode.cc."""
 
-from jaxflash.backends.cuda import passes, sm80_tiles
+from jaxflash.backends.cuda import common, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec
 
 MAX_QUERIES = 16
 
@@ -21,8 +21,8 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
-    launch = passes.start("jaxflash_decode", architecture, spec, operands)
-    sizes = passes.Sizes.of(spec, operands)
+    launch = common.start("jaxflash_decode", architecture, spec, operands)
+    sizes = common.Sizes.of(spec, operands)
     rows = sizes.queries * sizes.group
     tiles = sm80_tiles.add_kernel(
         launch, "decode", spec, operands, {"kMinSplitTiles": _MIN_TILES}, max_queries=max(2 * rows - 1, 16)
@@ -30,12 +30,12 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     reach = sizes.keys
     if spec.left is not None and spec.right is not None:
         reach = min(reach, spec.left + spec.right + sizes.queries)
-    key_tiles = passes.ceil_div(reach, tiles.keys)
+    key_tiles = common.ceil_div(reach, tiles.keys)
     most = key_tiles // _MIN_TILES if key_tiles > _UNSPLIT_TILES else 1
 
     # The handler knows the device and its share of the call, and may split less than there is room for.
-    blocks = passes.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * passes.ceil_div(rows, tiles.queries)
-    room = min(max(passes.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), _LEAST_ROOM), most)
+    blocks = common.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * common.ceil_div(rows, tiles.queries)
+    room = min(max(common.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), _LEAST_ROOM), most)
     if sizes.batch > _MAX_SPLIT_BATCH * spec.devices:
         room = 1
     launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": _MAX_SPLIT_BATCH}

@@ -1,8 +1,8 @@
 """The portable kernels (mma.sync, cp.async, ldmatrix), for every GPU since Ampere. The other end is sm80.cc."""
 
-from jaxflash.backends.cuda import passes, sm80_tiles
+from jaxflash.backends.cuda import common, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.spec import Operands, Spec, Wanted
+from jaxflash.core.spec import Operands, Spec, Wanted
 
 # A grid under this share of a wave would wait for its longest blocks, so several blocks then share a tile of keys.
 _WAVE_PERCENT = 175
@@ -17,13 +17,13 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
-    launch = passes.start("jaxflash_sm80_forward", architecture, spec, operands)
+    launch = common.start("jaxflash_sm80_forward", architecture, spec, operands)
     sm80_tiles.add_kernel(launch, "forward", spec, operands)
     return launch
 
 
 def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) -> Launch:
-    launch = passes.start_with_rows("jaxflash_sm80_backward", architecture, spec, operands, wanted)
+    launch = common.start_with_rows("jaxflash_sm80_backward", architecture, spec, operands, wanted)
     # The keys' kernel gives the other gradients on its way, but through atomic additions in no fixed order.
     is_fused = (wanted.key or wanted.value) and not spec.reproducible
     is_long = operands.query.shape[-3] >= _MIN_FUSED_QUERIES
@@ -48,16 +48,16 @@ def add_bias_gradient(launch: Launch, spec: Spec, operands: Operands) -> None:
 def _add_key_gradient(launch: Launch, spec: Spec, operands: Operands, wanted: Wanted) -> None:
     wants = {f"kWants{name.title()}": getattr(wanted, name) for name in ("query", "key", "value", "bias")}
     tiles = sm80_tiles.add_kernel(launch, "key_gradient", spec, operands, wants)
-    sizes = passes.Sizes.of(spec, operands)
+    sizes = common.Sizes.of(spec, operands)
     head_width, value_width = sm80_tiles.width(sizes.head_size), sm80_tiles.width(sizes.value_size)
 
     # The handler knows the device and its share of the call, and may split less than this.
     enough = tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS * _WAVE_PERCENT // 100
-    blocks = passes.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * passes.ceil_div(sizes.keys, tiles.keys)
+    blocks = common.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * common.ceil_div(sizes.keys, tiles.keys)
     reach = sizes.queries if spec.left is None or spec.right is None else spec.left + spec.right + tiles.keys
     splits = min(
-        passes.ceil_div(enough, blocks),
-        passes.ceil_div(sizes.group * passes.ceil_div(min(reach, sizes.queries), tiles.queries), _MIN_STEPS),
+        common.ceil_div(enough, blocks),
+        common.ceil_div(sizes.group * common.ceil_div(min(reach, sizes.queries), tiles.queries), _MIN_STEPS),
         _MAX_PLANES if spec.reproducible else _MAX_SPLITS,
     )
     launch.settings |= {

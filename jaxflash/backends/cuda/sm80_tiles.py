@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxflash.backends.cuda import passes
+from jaxflash.backends.cuda import common
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.spec import MAX_ROWS, Operands, Spec
+from jaxflash.core.spec import MAX_ROWS, Operands, Spec
 
 # Shared memory of one multiprocessor. Consumer cards and unknown ones get the least that any card has.
 _SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
@@ -94,7 +94,7 @@ TILES = {
 
 def width(size: int) -> int:
     """The columns that a head takes in shared memory, which the warps can share evenly."""
-    return passes.round_up(size, 32 if size <= 128 else 64)
+    return common.round_up(size, 32 if size <= 128 else 64)
 
 
 def add_kernel(
@@ -106,10 +106,10 @@ def add_kernel(
     max_queries: int = MAX_ROWS,
 ) -> Tiles:
     """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit."""
-    constants = passes.constants(spec, operands)
+    constants = common.constants(spec, operands)
     parts = 1 if constants["Element"] != "float" else 3 if spec.highest_precision else 2
     widths = width(operands.query.shape[-1]), width(operands.value.shape[-1])
-    is_plain = not passes.per_score_options(constants)
+    is_plain = not common.per_score_options(constants)
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
     def shared_bytes(tiles: Tiles) -> int:
@@ -154,5 +154,5 @@ def _shared_bytes(kernel: str, tiles: Tiles, parts: int, widths: tuple[int, int]
         return tiles.queries * head + tiles.stages * tiles.keys * both
     if kernel != "key_gradient":
         return (tiles.queries + tiles.stages * tiles.keys) * both
-    stats = passes.round_up(4 * (2 + has_bias) * tiles.queries, 128) if tiles.stages > 1 else 0
+    stats = common.round_up(4 * (2 + has_bias) * tiles.queries, 128) if tiles.stages > 1 else 0
     return tiles.keys * (both + 4 * parts * tiles.queries) + tiles.stages * (tiles.queries * both + stats)

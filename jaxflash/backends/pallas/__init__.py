@@ -7,7 +7,7 @@ import importlib
 
 import jax
 
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 _TRITON = "jax.experimental.pallas.triton"
 _TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")

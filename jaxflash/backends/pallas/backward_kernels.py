@@ -23,7 +23,7 @@ from jaxflash.backends.pallas.program import (
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
 from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, keep_scale, matmul, scale_of, units, weigh
-from jaxflash.spec import Operands
+from jaxflash.core.spec import Operands
 
 
 class Rows(NamedTuple):

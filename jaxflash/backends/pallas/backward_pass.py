@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxflash.backends.pallas import backward_kernels, layout
 from jaxflash.backends.pallas.program import Plan
 from jaxflash.backends.pallas.scores import LOWEST, units
-from jaxflash.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
 def _row_dot(operands: Operands, out: jax.Array, d_out: jax.Array) -> jax.Array:

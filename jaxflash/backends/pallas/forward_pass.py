@@ -10,7 +10,7 @@ from jaxflash.backends.pallas import layout, tiles
 from jaxflash.backends.pallas.program import Plan, Ref, Tokens, query_grid, query_program, store
 from jaxflash.backends.pallas.ranges import Integer
 from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp2, keep_scale, matmul, units, weigh
-from jaxflash.spec import Operands, Outputs, Spec
+from jaxflash.core.spec import Operands, Outputs, Spec
 
 
 class _Softmax(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas import tiles
-from jaxflash.spec import Operands, Spec, total_offsets
+from jaxflash.core.spec import Operands, Spec, total_offsets
 
 
 def merge_batch(x: jax.Array, batch_rank: int) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxflash.backends.pallas import ranges
 from jaxflash.backends.pallas.ranges import Carry, Integer, divide
 from jaxflash.backends.pallas.target import Target, detect
 from jaxflash.backends.pallas.tiles import Kernel, Tiles, choose, padded
-from jaxflash.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec
 
 Ref = Any  # a Pallas reference to a whole array
 Span = pl.Slice | slice

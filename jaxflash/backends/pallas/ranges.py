@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxflash.backends.pallas.tiles import Tiles
-from jaxflash.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec
 
 Carry = TypeVar("Carry")
 Integer = Any  # an int32 scalar, traced or not

@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import triton
 
-from jaxflash import dropout
 from jaxflash.backends.pallas.program import Plan, Program, Ref, Tokens, all_of, load, outer_mask
 from jaxflash.backends.pallas.ranges import Integer, divide
 from jaxflash.backends.pallas.target import Target
-from jaxflash.spec import Operands, Spec
+from jaxflash.core import dropout
+from jaxflash.core.spec import Operands, Spec
 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of nothing. Unlike -inf it can be subtracted from a hidden score.

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas.target import Target
-from jaxflash.spec import Operands
+from jaxflash.core.spec import Operands
 
 Kernel = Literal["forward", "dq", "dkv", "dbias"]
 

@@ -5,10 +5,10 @@ import dataclasses
 import fnmatch
 import importlib.util
 
+from jaxflash.backends.dispatch import IMPLEMENTATIONS
 from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import cases, contenders, measuring, report
 from jaxflash.cli.bench.workload import PASSES
-from jaxflash.dispatch import IMPLEMENTATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

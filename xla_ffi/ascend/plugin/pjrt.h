@@ -1,7 +1,8 @@
 // The part of the PJRT C API, version 0.115, that the plugin serves. jaxlib ships no header for it.
 //
 // `X` below is that API's `PJRT_X`, or `PJRT_X_Args` where it derives from Slot. An Args struct may stop before the
-// real one does. tests/ascend/test_headers.py compares every slot, offset, size and value with OpenXLA's header.
+// real one does. tests/backends/ascend/test_headers.py compares every slot, offset, size and value with OpenXLA's
+// header.
 #pragma once
 
 #include <cstddef>

@@ -43,7 +43,7 @@ JAXFLASH_INLINE Floats Tanh(Floats x) {
   return square < 0.25f ? near_zero : Floats(Words(magnitude) | (Words(x) & 0x80000000));
 }
 
-// The hash of jaxflash/dropout.py.
+// The hash of jaxflash/core/dropout.py.
 template <typename T>
 JAXFLASH_INLINE T Mix(T x) {
   x = (x ^ (x >> 16)) * 0x7FEB352Du;

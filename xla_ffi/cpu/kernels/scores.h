@@ -74,7 +74,7 @@ __attribute__((noinline)) void ApplyOptions(const Problem& p, const Chunk& chunk
   }
 }
 
-// The pattern of jaxflash/dropout.py, for one row of a tile.
+// The pattern of jaxflash/core/dropout.py, for one row of a tile.
 class Dropout {
  public:
   Dropout(const Problem& p, const Row& row, Range keys) : threshold_(p.dropout_threshold) {

@@ -1,13 +1,13 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
-from jaxflash.backends.cuda import passes, sm80
+from jaxflash.backends.cuda import common, sm80
+from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.backends.cuda.passes import Sizes, round_up
 from jaxflash.backends.cuda.sm90 import band, order, program, tiles
 from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.spec import Operands, Spec, Wanted
+from jaxflash.core.spec import Operands, Spec, Wanted
 
 _MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of other warpgroups
 _ADDER_REGISTERS = 64
@@ -21,7 +21,7 @@ def kernel(spec: Spec, operands: Operands) -> str:
 def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTiles | None = None) -> Launch:
     traits = Traits.of(spec, operands)
     chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
-    launch = passes.start("jaxflash_sm90_forward", architecture, spec, operands)
+    launch = common.start("jaxflash_sm90_forward", architecture, spec, operands)
     if chosen.band_keys and traits.window is not None:
         # No row's keys start further into its consumer's tile than this, nor end further from its end.
         edge = round_up(chosen.band_keys - traits.window, 8)
@@ -35,13 +35,13 @@ def backward(
     spec: Spec, operands: Operands, architecture: int, wanted: Wanted, chosen: BackwardTiles | None = None
 ) -> Launch:
     if chosen is None and (geometry := band.geometry(spec, operands, wanted)):
-        launch = passes.start("jaxflash_sm90_backward", architecture, spec, operands)
+        launch = common.start("jaxflash_sm90_backward", architecture, spec, operands)
         band.add_backward(launch, spec, operands, geometry)
         return launch
 
     traits = Traits.of(spec, operands)
     chosen = chosen or tiles.backward(traits, wanted, spec.reproducible)
-    launch = passes.start_with_rows("jaxflash_sm90_backward", architecture, spec, operands, wanted)
+    launch = common.start_with_rows("jaxflash_sm90_backward", architecture, spec, operands, wanted)
 
     # Any other bias gets its gradient from the dQ kernel, in no fixed order.
     has_bias_kernel = wanted.bias and (traits.stages_bias or spec.reproducible)

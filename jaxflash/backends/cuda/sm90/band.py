@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from jaxflash.backends.cuda.common import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.launch import Launch
-from jaxflash.backends.cuda.passes import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.sm90 import order, program
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.spec import Operands, Spec, Wanted
+from jaxflash.core.spec import Operands, Spec, Wanted
 
 _ROWS = 128
 _LEAST_ROWS = 80  # below this the general kernels waste less

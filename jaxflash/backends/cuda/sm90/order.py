@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflash.backends.cuda.passes import Sizes, ceil_div
+from jaxflash.backends.cuda.common import Sizes, ceil_div
 from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.spec import MAX_WINDOW, Operands, Spec
+from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
 
 MULTIPROCESSORS = 132
 _L2_BUDGET = 16 * 2**20

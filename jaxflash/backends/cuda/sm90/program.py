@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from jaxflash.backends.cuda import passes
+from jaxflash.backends.cuda import common
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.sm90 import wgmma
-from jaxflash.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec
 
 
 def of(
     source: str, architecture: int, spec: Spec, operands: Operands, widths: Iterable[int], **constants: Constant
 ) -> Program:
     """`widths` are those of the program's products, other than 64 and the head sizes."""
-    constants = {"kAdderRegisters": 0} | constants | passes.constants(spec, operands)
-    heads = (passes.round_up(array.shape[-1], 16) for array in (operands.query, operands.value))
+    constants = {"kAdderRegisters": 0} | constants | common.constants(spec, operands)
+    heads = (common.round_up(array.shape[-1], 16) for array in (operands.query, operands.value))
     instructions = wgmma.instructions(str(constants["Element"]), (64, *heads, *widths))
     return Program.of(f"sm90/{source}.cu", architecture, constants, wgmma_instructions=instructions)

@@ -20,7 +20,7 @@ from jaxflash.backends.cuda import compiler, device, sm90
 from jaxflash.backends.cuda.sm90 import tiles
 from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.spec import Cotangents, Operands, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Operands, Spec, Wanted
 
 _ROUNDS, _CALLS = 5, 10
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from jaxflash.backends.cuda.passes import ceil_div, round_up
+from jaxflash.backends.cuda.common import ceil_div, round_up
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.spec import Wanted
+from jaxflash.core.spec import Wanted
 
 _SHARED_BYTES = 227 * 1024
 _CONTROL_BYTES = 1024 + 416  # the alignment of absent tiles; barriers and work descriptions

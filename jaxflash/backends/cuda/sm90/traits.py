@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxflash.backends.cuda import passes
-from jaxflash.backends.cuda.passes import Sizes, round_up
-from jaxflash.spec import Operands, Spec
+from jaxflash.backends.cuda import common
+from jaxflash.backends.cuda.common import Sizes, round_up
+from jaxflash.core.spec import Operands, Spec
 
 # Lengths matter only through these classes, so nearly every new length reuses compiled kernels.
 _BRIEF_KEYS = 1024
@@ -40,8 +40,8 @@ class Traits(NamedTuple):
             and sizes.keys % 8 == 0
             and max(sizes.head_size, sizes.value_size) <= 128
         )
-        chosen = passes.constants(spec, operands)
-        options = passes.per_score_options(chosen)
+        chosen = common.constants(spec, operands)
+        options = common.per_score_options(chosen)
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         return cls(
             head_size=sizes.head_size,

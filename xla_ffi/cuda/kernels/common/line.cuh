@@ -11,7 +11,7 @@ namespace jaxflash::cuda {
 // Whether scores are just dot products times a positive constant, which then folds into the exponent.
 inline constexpr bool kPlainScores = kPlainScale && !kHasBias && !kHasAlibi && !kHasSoftcap;
 
-// As in jaxflash/dropout.py.
+// As in jaxflash/core/dropout.py.
 DEVICE u32 dropout_mix(u32 x) {
   x = (x ^ x >> 16) * 0x7FEB352Du;
   x = (x ^ x >> 15) * 0x846CA68Bu;

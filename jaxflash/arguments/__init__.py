@@ -1,0 +1,1 @@
+"""Checks what users pass, and reduces it to a `Spec` and `Operands`."""

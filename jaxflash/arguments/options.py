@@ -1,0 +1,146 @@
+"""Checks the options that are Python values. This runs on every eager call, so the usual cases come first."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxflash.backends.dispatch import IMPLEMENTATIONS
+from jaxflash.core.spec import MAX_OFFSET, MAX_WINDOW
+
+_ALIASES = {"xla": "reference", "cudnn": "cuda"}
+_FLOAT32 = np.finfo(np.float32)
+# The names of `lax.Precision`, `lax.DotAlgorithmPreset` and `jax.default_matmul_precision` that ask for all of float32.
+_HIGHEST = {
+    "highest",
+    "float32",
+    "f32_f32_f32",
+    "f64_f64_f64",
+    "tf32_tf32_f32_x3",
+    "bf16_bf16_f32_x6",
+    "bf16_bf16_f32_x9",
+}
+_PRECISIONS = {"default", "high", "fastest", "bfloat16", "bfloat16_3x", "tensorfloat32", *_HIGHEST} | {
+    preset.name.lower() for preset in jax.lax.DotAlgorithmPreset
+}
+
+
+class Options(NamedTuple):
+    """The static half of a call, before shapes are known."""
+
+    scale: float | None  # None stands for the default, or for an array
+    left: int | None
+    right: int | None
+    offset: int
+    bottom_right: bool
+    softcap: float | None
+    dropout_rate: float
+    highest_precision: bool
+    reproducible: bool
+    implementation: str | None
+    return_residual: bool
+
+
+def describe(value: Any) -> str:
+    """How an error shows what came."""
+    if isinstance(value, jax.core.Tracer):
+        return f"a traced {value.dtype} array of shape {value.shape}"
+    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return f"a {value.dtype} array of shape {value.shape}"
+    text = repr(value)
+    return text if len(text) <= 80 else f"a {type(value).__name__}"
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, float | numbers.Real) and not isinstance(value, bool)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a Python bool, but got {describe(value)}")
+    return bool(value)
+
+
+def static_scale(scale: Any) -> float | None:
+    """The scale if kernels can take it as a constant, which needs it positive."""
+    if not is_real(scale):
+        return None
+    if not abs(scale) <= float(_FLOAT32.max):
+        raise ValueError(f"scale must be finite in float32, but got {scale!r}")
+    return float(scale) if scale >= float(_FLOAT32.tiny) else None
+
+
+def window(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+    """How far a query sees to its left and to its right. None is unbounded."""
+    left = right = None
+    if local_window_size is not None:
+        sides = local_window_size if isinstance(local_window_size, tuple | list) else (local_window_size,) * 2
+        expected = "local_window_size must be an int or a pair (left, right) of ints or None"
+        if len(sides) != 2:
+            raise ValueError(f"{expected}, but got {describe(local_window_size)}")
+        if not all(side is None or is_integer(side) for side in sides):
+            raise TypeError(f"{expected}, but got {describe(local_window_size)}")
+        if any(side is not None and side < 0 for side in sides):
+            raise ValueError(
+                f"local_window_size must not be negative (None is an unbounded side), but got {local_window_size!r}"
+            )
+        left, right = (None if side is None or side >= MAX_WINDOW else int(side) for side in sides)
+    return left, 0 if flag("is_causal", is_causal) else right
+
+
+def clamp_offset(offset: int) -> int:
+    return max(-MAX_OFFSET, min(int(offset), MAX_OFFSET))
+
+
+def is_bottom_right(align: Any) -> bool:
+    if not isinstance(align, str) or align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align must be 'top_left' or 'bottom_right', but got {describe(align)}")
+    return align == "bottom_right"
+
+
+def softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not is_real(value):
+        raise TypeError(f"softcap must be a Python number or None, but got {describe(value)}")
+    if not float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max):
+        raise ValueError(f"softcap must be positive and finite in float32 (None turns it off), but got {value!r}")
+    return float(value)
+
+
+def dropout_rate(rate: Any, rng: Any) -> float:
+    if not is_real(rate):
+        raise TypeError(f"dropout_rate must be a Python number, but got {describe(rate)}")
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, but got {rate!r}")
+    if rate and rng is None:
+        raise ValueError(f"dropout_rng must be a PRNG key when dropout_rate is {rate!r}, but got None")
+    return float(rate)
+
+
+def is_highest(precision: Any) -> bool:
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        return precision is not None and str(getattr(precision, "name", precision)).lower() in _HIGHEST
+    if isinstance(precision, tuple | list) and len(precision) == 2:
+        return is_highest(precision[0]) | is_highest(precision[1])
+    name = precision.name if isinstance(precision, jax.lax.Precision | jax.lax.DotAlgorithmPreset) else precision
+    if not isinstance(name, str) or name.lower() not in _PRECISIONS:
+        raise ValueError(
+            f"precision must be None, 'default', 'high', 'highest' or a lax.Precision, but got {describe(precision)}"
+        )
+    return name.lower() in _HIGHEST
+
+
+def implementation(name: Any) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or _ALIASES.get(name, name) not in IMPLEMENTATIONS:
+        names = ", ".join(repr(known) for known in (*IMPLEMENTATIONS, *_ALIASES))
+        raise ValueError(f"implementation must be None or one of {names}, but got {describe(name)}")
+    return _ALIASES.get(name, name)

@@ -1,0 +1,134 @@
+"""Sorts a call's arguments into static options and arrays, which is what `jax.jit` needs."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxflash.arguments import options
+from jaxflash.arguments.options import Options
+from jaxflash.core.spec import ArrayOrShape
+
+_INT32 = np.iinfo(np.int32)
+
+
+class Arrays(NamedTuple):
+    """The array arguments, under their public names and not yet checked against each other."""
+
+    query: ArrayOrShape
+    key: ArrayOrShape
+    value: ArrayOrShape
+    bias: ArrayOrShape | None = None
+    mask: ArrayOrShape | None = None
+    scale: ArrayOrShape | None = None
+    query_seq_lengths: ArrayOrShape | None = None
+    key_value_seq_lengths: ArrayOrShape | None = None
+    sinks: ArrayOrShape | None = None
+    segment_ids: tuple[ArrayOrShape, ...] | None = None  # one array for both sides, or one for each
+    query_offset: ArrayOrShape | None = None
+    alibi_slopes: ArrayOrShape | None = None
+    dropout_rng: ArrayOrShape | None = None
+
+
+def parse(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: Any = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    implementation: Any = None,
+    return_residual: Any = False,
+    sinks: Any = None,
+    segment_ids: Any = None,
+    align: Any = "top_left",
+    query_offset: Any = 0,
+    softcap: Any = None,
+    alibi_slopes: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    precision: Any = None,
+    reproducible: Any = False,
+    **unknown: Any,
+) -> tuple[Options, Arrays]:
+    """Takes the arguments of `jaxflash.attention`."""
+    if unknown:
+        raise TypeError(f"attention has no option {', '.join(map(repr, unknown))}")
+    has_static_offset = options.is_integer(query_offset)
+    static = Options(
+        None if scale is None else options.static_scale(scale),
+        *options.window(local_window_size, is_causal),
+        offset=options.clamp_offset(query_offset) if has_static_offset else 0,
+        bottom_right=options.is_bottom_right(align),
+        softcap=options.softcap(softcap),
+        dropout_rate=options.dropout_rate(dropout_rate, dropout_rng),
+        highest_precision=options.is_highest(precision),
+        reproducible=options.flag("reproducible", reproducible),
+        implementation=options.implementation(implementation),
+        return_residual=options.flag("return_residual", return_residual),
+    )
+    if static.scale is None and options.is_real(scale):
+        scale = float(scale)
+    return static, Arrays(
+        array("query", query),
+        array("key", key),
+        array("value", value),
+        None if bias is None else array("bias", bias),
+        None if mask is None else array("mask", mask),
+        None if scale is None or static.scale is not None else array("scale", scale),
+        None if query_seq_lengths is None else indices("query_seq_lengths", query_seq_lengths),
+        None if key_value_seq_lengths is None else indices("key_value_seq_lengths", key_value_seq_lengths),
+        None if sinks is None else array("sinks", sinks),
+        None if segment_ids is None else _segment_ids(segment_ids),
+        None if has_static_offset else indices("query_offset", query_offset),
+        None if alibi_slopes is None else array("alibi_slopes", alibi_slopes),
+        None if dropout_rng is None else array("dropout_rng", dropout_rng),
+    )
+
+
+def array(name: str, value: Any) -> ArrayOrShape:
+    """Anything array-like as one leaf of a pytree."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    try:
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        converted = jax.numpy.asarray(value) if is_traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, but got {options.describe(value)}") from error
+    if not (converted.dtype == bool or jax.dtypes.issubdtype(converted.dtype, np.number)):
+        raise TypeError(f"{name} must be an array of numbers, but got {options.describe(value)}")
+    return converted
+
+
+def indices(name: str, value: Any) -> ArrayOrShape:
+    """Like `array`, but clamps wide integers from the host, which JAX would wrap around."""
+    if options.is_integer(value):
+        value = max(_INT32.min, min(int(value), _INT32.max))
+    value = array(name, value)
+    if _is_wide_host_integer(value):
+        return value.clip(_INT32.min if value.dtype.kind == "i" else 0, _INT32.max).astype(np.int32)
+    return value
+
+
+def _is_wide_host_integer(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and not np.can_cast(value.dtype, np.int32)
+
+
+def _segment_ids(value: Any) -> tuple[ArrayOrShape, ...]:
+    is_pair = isinstance(value, tuple) or (isinstance(value, list) and any(getattr(ids, "ndim", 0) for ids in value))
+    if is_pair and len(value) != 2:
+        raise ValueError(f"segment_ids must be one array or a pair of them, but got {len(value)} items")
+    sides = [array("segment_ids", ids) for ids in (value if is_pair else [value])]
+    for side, ids in enumerate(sides):
+        if _is_wide_host_integer(ids):
+            if ids.max(initial=0) > _INT32.max:
+                raise ValueError(f"segment_ids must be at most {_INT32.max}, but got {ids.max()}")
+            sides[side] = indices("segment_ids", ids)
+    return tuple(sides)

@@ -1,0 +1,113 @@
+"""The constants, programs and scratch that every kernel family shares. The other end is common.cc."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxflash.backends.cuda.compiler import Constant, Program
+from jaxflash.backends.cuda.launch import Launch
+from jaxflash.core.spec import Operands, Spec, Wanted
+
+# As in kernels/common/params.h.
+MAX_BATCH_AXES = 6
+_SEGMENT_CELL = 32
+_MASK_CELL = 64
+_STATS_PADDING = 128
+
+_SPAN_BYTES = 8
+_PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
+_TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+class Sizes(NamedTuple):
+    """The sizes of a call. Partitioning may later divide `batch` and `kv_heads`."""
+
+    batch: int
+    queries: int
+    keys: int
+    kv_heads: int
+    group: int
+    head_size: int
+    value_size: int
+
+    @classmethod
+    def of(cls, spec: Spec, operands: Operands) -> "Sizes":
+        *batch, queries, heads, head_size = operands.query.shape
+        keys, kv_heads, value_size = operands.value.shape[-3:]
+        if operands.page_table is not None and spec.page_size is not None:
+            keys = operands.page_table.shape[-1] * spec.page_size
+        return cls(int(np.prod(batch)), queries, keys, kv_heads, heads // kv_heads, head_size, value_size)
+
+    @property
+    def padded_queries(self) -> int:
+        return round_up(self.queries, _STATS_PADDING)
+
+
+def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
+    """The options that are compiled in. Sinks and windows are cheap enough to read at run time."""
+    return {
+        "Element": _TYPE_NAMES[operands.query.dtype.name],
+        "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
+        "kHeadSize": operands.query.shape[-1],
+        "kValueSize": operands.value.shape[-1],
+        "kPlainScale": operands.scale is None and spec.scale > 1e-30,
+        "kHasLengths": any(one is not None for one in (operands.query_lengths, operands.key_lengths, operands.offsets)),
+        "kHasSoftcap": spec.softcap is not None,
+        "kHasBias": operands.bias is not None,
+        "kHasAlibi": operands.alibi_slopes is not None,
+        "kHasMask": operands.mask is not None,
+        "kHasSegments": operands.query_segments is not None,
+        "kHasDropout": operands.dropout_seeds is not None,
+    }
+
+
+def per_score_options(chosen: dict[str, Constant]) -> int:
+    """How many options act on single scores. Each keeps a few numbers in registers, which leaves less for tiles."""
+    return sum(bool(chosen[name]) for name in _PER_SCORE_OPTIONS) + (not chosen["kPlainScale"])
+
+
+def _share_of_entry(spec: Spec, sizes: Sizes, size: int) -> int:
+    """Scratch comes by KV head. This much of it adds up to `size` for a batch entry, however the heads are split."""
+    return ceil_div(size, ceil_div(sizes.kv_heads, spec.devices))
+
+
+def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
+    """A launch that summarises the segment ids and the mask."""
+    launch, sizes = Launch(target, architecture), Sizes.of(spec, operands)
+    if operands.query_segments is not None:
+        spans = {
+            "query_cells": ceil_div(sizes.queries, _SEGMENT_CELL),
+            "key_cells": ceil_div(sizes.keys, _SEGMENT_CELL),
+            "key_spans": sizes.queries,
+        }
+        launch.scratch |= {name: _share_of_entry(spec, sizes, count * _SPAN_BYTES) for name, count in spans.items()}
+    if operands.mask is not None:
+        heads, rows, columns = operands.mask.shape[-3:]
+        cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
+        launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
+    if launch.scratch:
+        launch.programs["plan"] = Program.of("common/plan.cu", architecture, {"kHasLengths": False})
+    return launch
+
+
+def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operands, wanted: Wanted) -> Launch:
+    """A launch that also has the row statistics, and the passes that write and sum them."""
+    launch, sizes = start(target, architecture, spec, operands), Sizes.of(spec, operands)
+    if operands.query_segments is not None:
+        launch.scratch["query_spans"] = _share_of_entry(spec, sizes, sizes.keys * _SPAN_BYTES)
+    stats = {"stat_lse": True, "stat_delta": True, "stat_max": operands.bias is not None, "stat_d_scale": wanted.scale}
+    launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
+
+    # Fixing what the row passes ignore lets many calls share one compilation.
+    ignored = dict.fromkeys(("kHasSoftcap", "kHasAlibi", "kHasMask", "kHasSegments", "kHasDropout"), False)
+    ignored["kHasLengths"] = True
+    launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
+    return launch

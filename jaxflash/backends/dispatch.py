@@ -1,0 +1,86 @@
+"""Which backend serves a call."""
+
+import importlib
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.backends import reference
+from jaxflash.backends.protocol import Backend
+from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted
+
+ASCEND_PLATFORM = "jaxflash_ascend"
+DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", ASCEND_PLATFORM: "ascend"}
+
+
+class _Implementation(NamedTuple):
+    module: str
+    platforms: tuple[str, ...] | None  # None stands for all
+    is_presentable: bool  # whether it calls through `backends.ffi`, which can present a call for XLA to split
+
+
+IMPLEMENTATIONS = {
+    "cuda": _Implementation("cuda", ("cuda",), True),
+    "cuda_sm80": _Implementation("cuda", ("cuda",), True),
+    "pallas": _Implementation("pallas", None, False),
+    "cpu": _Implementation("cpu", ("cpu",), True),
+    "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False),
+    "reference": _Implementation("reference", None, False),
+}
+
+
+class FallbackWarning(UserWarning):
+    """No kernel can serve a call, so the reference does, in quadratic memory."""
+
+
+class Choice(NamedTuple):
+    implementation: str
+    backend: Backend
+    reason: str
+    is_fallback: bool = False
+
+
+def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choice:
+    """The backend for a call on `spec.platform`. Raises `ValueError` if the caller forced one that cannot serve it."""
+    name = spec.implementation or DEFAULTS.get(spec.platform or "")
+    if name is None:
+        return Choice("reference", reference, f"there is no kernel for the platform {spec.platform}", True)
+
+    platforms = IMPLEMENTATIONS[name].platforms
+    if platforms is not None and spec.platform not in platforms:
+        raise ValueError(
+            f"implementation={name!r} cannot serve this call: it runs on the platform {' or '.join(platforms)}, "
+            f"but the call is being compiled for {spec.platform}"
+        )
+    if is_empty(operands):
+        return Choice("reference", reference, "an array is empty, so there is nothing for a kernel to do")
+
+    served = _load(name, spec, operands, wanted)
+    if not isinstance(served, str):
+        reason = "it was asked for" if spec.implementation else f"it is the default on the platform {spec.platform}"
+        return Choice(name, served, reason)
+    if spec.implementation:
+        raise ValueError(f"implementation={name!r} cannot serve this call: {served}")
+    return Choice("reference", reference, f"the {name} backend cannot serve this call: {served}", True)
+
+
+def is_empty(operands: Operands) -> bool:
+    return any(0 in array.shape for array in jax.tree.leaves(operands))
+
+
+def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> Backend | str:
+    """The named backend, or why it cannot serve the call."""
+    if name == "reference":
+        return reference
+    if operands.query.dtype == jnp.float64:
+        return "query is float64, and kernels take bfloat16, float16 or float32"
+    for argument, array in (("query", operands.query), ("value", operands.value)):
+        if array.shape[-1] > MAX_HEAD_SIZE:
+            return f"the head size of {argument} is {array.shape[-1]}, and kernels take at most {MAX_HEAD_SIZE}"
+    try:
+        backend = cast(Backend, importlib.import_module(f"jaxflash.backends.{IMPLEMENTATIONS[name].module}"))
+        refusal = backend.refusal
+    except Exception as error:  # A backend's libraries can fail to load in any way.
+        return f"it failed to load ({type(error).__name__}: {error})"
+    return refusal(spec, operands, wanted) or backend

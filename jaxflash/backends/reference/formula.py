@@ -1,0 +1,106 @@
+"""The whole contract in plain jnp. It takes quadratic memory, and computes in float32, or in float64 if given that."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.core import dropout
+from jaxflash.core.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
+
+_einsum = partial(jnp.einsum, precision="highest")
+
+
+def forward(spec: Spec, operands: Operands) -> Outputs:
+    """Attention, differentiable any number of times in either mode."""
+    scores, values, sinks = terms(spec, operands)
+    row_max = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, initial=-jnp.inf), sinks))
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
+    weights = jnp.exp(scores - row_max[..., None])
+    total = weights.sum(-1) + jnp.exp(sinks - row_max)
+    is_empty = total == 0
+    total = jnp.where(is_empty, 1, total)
+    lse = jnp.where(is_empty, -jnp.inf, jnp.log(total))
+
+    out = weigh(spec, operands, weights / total[..., None], values)
+    out = jnp.where(sees_a_key(scores), out, 0).astype(operands.query.dtype)
+    if not spec.residuals:
+        return Outputs(out)
+    if operands.bias is None:
+        return Outputs(out, (row_max + lse).mT)
+    return Outputs(out, lse.mT, row_max.mT)
+
+
+def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The scores `[*B, N, T, S]` (-inf where hidden), the values `[*B, S, N, Dv]` and the sinks `[*B, N, 1]`."""
+    dtype = wide_dtype(operands.query.dtype)
+    query = operands.query.astype(dtype)
+    key, value = (_per_query_head(spec, operands, array) for array in (operands.key, operands.value))
+    distance, visible = geometry(spec, operands, key.shape[-3])
+
+    # Padding may hold NaN, which a zero weight would not cancel.
+    query = jnp.where(visible.any(-1).mT[..., None], query, 0)
+    key, value = (jnp.where(visible.any(-2).mT[..., None], array, 0) for array in (key, value))
+
+    scores = spec.scale * _einsum("...tnd,...snd->...nts", query, key)
+    if operands.scale is not None:
+        scores *= operands.scale[..., None, None]
+    if spec.softcap is not None:
+        scores = spec.softcap * jnp.tanh(scores / spec.softcap)
+    if operands.bias is not None:
+        scores += operands.bias.astype(dtype)
+    if operands.alibi_slopes is not None:
+        scores -= operands.alibi_slopes[..., None, None] * jnp.abs(distance).astype(dtype)
+    sinks = jnp.full(scores.shape[:-2], -jnp.inf, dtype) if operands.sinks is None else operands.sinks
+    return jnp.where(visible, scores, -jnp.inf), value, sinks[..., None]
+
+
+def weigh(spec: Spec, operands: Operands, probabilities: jax.Array, values: jax.Array) -> jax.Array:
+    """The sum of the values `[*B, T, N, Dv]`, weighted by the probabilities that dropout keeps."""
+    if operands.dropout_seeds is not None:
+        seeds = tuple(operands.dropout_seeds[..., word, None, None] for word in range(4))
+        i, j = (jnp.arange(size, dtype=jnp.uint32) for size in probabilities.shape[-2:])
+        kept = dropout.keeps(seeds, i[:, None], j, spec.dropout_rate)
+        probabilities = jnp.where(kept, probabilities / (1 - spec.dropout_rate), 0)
+    return _einsum("...nts,...snd->...tnd", probabilities, values)
+
+
+def sees_a_key(scores: jax.Array) -> jax.Array:
+    """Which queries `[*B, T, N, 1]` have any visible key."""
+    return (scores != -jnp.inf).any(-1).mT[..., None]
+
+
+def geometry(spec: Spec, operands: Operands, keys: int) -> tuple[jax.Array, jax.Array]:
+    """How far each query lies after each key, and whether it sees it `[*B, N, T, S]`."""
+    *batch, queries, heads, _ = operands.query.shape
+    i, j = jnp.arange(queries, dtype=jnp.int32)[:, None], jnp.arange(keys, dtype=jnp.int32)
+    distance = i + spec.offset - j
+    if operands.offsets is not None:
+        distance = i + total_offsets(spec, operands.offsets)[..., None, :, None] - j
+
+    visible = jnp.ones((*batch, heads, queries, keys), bool)
+    if spec.left is not None:
+        visible &= distance <= spec.left
+    if spec.right is not None:
+        visible &= -distance <= spec.right
+    if operands.query_lengths is not None:
+        visible &= i < operands.query_lengths[..., None, None, None]
+    if operands.key_lengths is not None:
+        visible &= j < operands.key_lengths[..., None, None, None]
+    if operands.query_segments is not None and operands.key_segments is not None:
+        ids = operands.query_segments[..., None, :, None]
+        visible &= (ids == operands.key_segments[..., None, None, :]) & (ids >= 0)
+    if operands.mask is not None:
+        visible &= operands.mask
+    return distance, visible
+
+
+def _per_query_head(spec: Spec, operands: Operands, array: jax.Array) -> jax.Array:
+    """Keys or values as `[*B, S, N, size]`: gathered from their pages, and repeated for each head of a group."""
+    if operands.page_table is not None and spec.page_size is not None:
+        *batch, entries = operands.page_table.shape
+        pages = array.reshape(array.shape[-3] // spec.page_size, spec.page_size, *array.shape[-2:])
+        array = jnp.take(pages, operands.page_table, axis=0, mode="clip")
+        array = array.reshape(*batch, entries * spec.page_size, *array.shape[-2:])
+    dtype = wide_dtype(array.dtype)  # so that a group's gradients are summed in it
+    return jnp.repeat(array.astype(dtype), operands.query.shape[-2] // array.shape[-2], axis=-2)

@@ -1,0 +1,1 @@
+"""What every layer shares: the description of a call, and its limits."""

@@ -1,0 +1,1 @@
+"""JAX's transformations of a call: derivatives, vmap and lowering."""

@@ -1,0 +1,77 @@
+"""The `jax.custom_vjp` of a call on all of its keys. Ring attention has its own."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxflash.core import meshes
+from jaxflash.core.spec import Cotangents, Operands, Outputs, Spec, Wanted
+from jaxflash.transforms import primitives
+from jaxflash.transforms.passes import Pass
+
+Result = tuple[jax.Array, jax.Array | None]
+
+CHECKPOINT_NAME = "jaxflash_outputs"
+# For `jax.checkpoint`: keeps each call's output and L, so that the backward pass need not run the forward kernel again.
+remat_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
+
+
+def attend(spec: Spec, operands: Operands) -> Result:
+    """The differentiable `(out, L)` of a call. L is None without `spec.residuals`."""
+    # Outside the custom rule, so that autodiff sums the gradients of what the devices of a `shard_map` share.
+    operands = meshes.vary_alike(operands)
+    if spec.implementation == "reference":
+        return _result(spec, Pass(spec).run_reference(operands))
+    return _attend(spec, operands)
+
+
+def _result(spec: Spec, outputs: Outputs) -> Result:
+    if not spec.residuals or outputs.lse is None:
+        return outputs.out, None
+    return outputs.out, outputs.lse if outputs.row_max is None else outputs.row_max + outputs.lse
+
+
+def _as_shape(wanted: Wanted) -> jax.Array:
+    """An empty array whose shape says which gradients are wanted.
+
+    The residuals' tree must not say so. Calls of one shape share a traced rule, for which JAX keeps the residuals'
+    shapes of each pattern of differentiated inputs, but only the last pattern's tree.
+    """
+    return jnp.zeros((0, sum(is_wanted << bit for bit, is_wanted in enumerate(wanted))))
+
+
+def _from_shape(marker: jax.Array) -> Wanted:
+    return Wanted(*(bool(marker.shape[-1] >> bit & 1) for bit in range(len(Wanted._fields))))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(spec: Spec, operands: Operands) -> Result:
+    return _result(spec, primitives.forward(spec, operands))
+
+
+def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
+    wanted = Wanted(*(getattr(getattr(primals, name), "perturbed", False) for name in Wanted._fields))
+    operands = custom_vjp_primal_tree_values(primals)
+    outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, wanted)
+    outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
+    return _result(spec, outputs), (operands, outputs, _as_shape(wanted))
+
+
+def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
+    operands, outputs, marker = saved
+    d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
+    wanted = _from_shape(marker)
+    if d_out is None:
+        wanted = wanted._replace(value=False)
+    gradients = primitives.backward(
+        spec, operands, outputs, Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse), wanted
+    )
+    return (Operands(**gradients._asdict()),)
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)

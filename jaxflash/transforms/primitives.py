@@ -1,0 +1,134 @@
+"""The forward and backward primitives, and their rules: types, vmap, derivatives and pruning."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxflash.backends import dispatch
+from jaxflash.core import checks, jax_internals
+from jaxflash.core.spec import MAX_TOKENS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.transforms import lowering
+from jaxflash.transforms.passes import Pass, backward_p, forward_p
+
+
+def forward(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Outputs:
+    """The forward pass. A forced implementation refuses it if it could not go on to give the `wanted` gradients."""
+    return Pass(spec, wanted if spec.implementation else None).bind(operands)
+
+
+def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    """The backward pass, whose gradients have the types of their operands. `outputs` may cover further keys."""
+    if not any(wanted):
+        return Gradients()
+    call = Pass(dataclasses.replace(spec, residuals=True), wanted, is_backward=True)
+    return call.bind(operands, outputs, cotangents)
+
+
+def register_platform(platform: str) -> None:
+    """Gives a platform a lowering of its own. A plugin calls this once JAX knows its platform."""
+    for primitive in (forward_p, backward_p):
+        mlir.register_lowering(primitive, functools.partial(lowering.lower, platform=platform), platform=platform)
+
+
+def _evaluate(*leaves: jax.Array, **parameters: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(*leaves, **parameters)
+
+
+@functools.partial(jax.jit, static_argnames=("call", "tree"))
+def _compiled(*leaves: jax.Array, call: Pass, tree: Any) -> list[jax.Array]:
+    return call.primitive.bind(*leaves, call=call, tree=tree)
+
+
+def _types(*leaves: Any, call: Pass, tree: Any) -> list[Any]:
+    operands = tree.unflatten(leaves)[0]
+    # vmap can take a call beyond the limits.
+    checks.limits("query", operands.query.shape)
+    checks.limits("key", operands.key.shape)
+    return jax.tree.leaves(call.result_types(operands))
+
+
+def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *, call: Pass, tree: Any) -> Any:
+    """Adds a leading batch axis."""
+    if all(dim is None for dim in dims):
+        results = call.primitive.bind(*leaves, call=call, tree=tree)
+        return results, [None] * len(results)
+
+    def spread(array: jax.Array) -> jax.Array:
+        if array.shape[0] == axis.size:
+            return array
+        return batching.broadcast(array[0], axis.size, 0, axis.explicit_mesh_axis)
+
+    leading = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims, strict=True)]
+    operands, *saved = tree.unflatten(leading)
+    if operands.page_table is not None:
+        operands = _join_pools(call.spec, operands, spread)
+    # These may broadcast, except that each entry needs a bias gradient of its own.
+    shared = ["mask"] + ["bias"] * (not call.sums_bias) + ["key", "value"] * (operands.page_table is not None)
+    kept = {name: getattr(operands, name) for name in shared}
+    operands, *saved = jax.tree.map(spread, (operands._replace(**dict.fromkeys(shared)), *saved))
+    results = jax.tree.leaves(call.bind(operands._replace(**kept), *saved))
+    return results, [0] * len(results)
+
+
+def _join_pools(spec: Spec, operands: Operands, spread: Any) -> Operands:
+    """Makes one pool of pages out of those that vmap maps over."""
+    if operands.key.shape[0] == operands.value.shape[0] == 1:
+        return operands
+    assert spec.page_size is not None
+    key, value, table = (spread(array) for array in (operands.key, operands.value, operands.page_table))
+    pools, tokens = key.shape[0], key.shape[-3]
+    checks.at_most("key_pages", pools * tokens, MAX_TOKENS, "tokens")
+    pages = tokens // spec.page_size
+    table = jnp.clip(table, 0, pages - 1) + pages * jax.lax.broadcasted_iota(jnp.int32, table.shape, 0)
+    key, value = (jnp.expand_dims(jax.lax.collapse(pool, 0, -2), range(pool.ndim - 3)) for pool in (key, value))
+    return operands._replace(key=key, value=value, page_table=table)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: Any) -> Any:
+    """Only second derivatives get here. They take the reference's tangents, in quadratic memory."""
+    results = call.primitive.bind(*primals, call=call, tree=tree)
+    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def run(*moved: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(moving, moved, strict=True))
+        arguments = tree.unflatten(replaced.get(index, primal) for index, primal in enumerate(primals))
+        return jax.tree.leaves(call.run_reference(*arguments))
+
+    return results, jax.jvp(run, [primals[index] for index in moving], [tangents[index] for index in moving])[1]
+
+
+def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Stops asking the kernel for results that nothing reads."""
+    equation = others[-1]  # JAX 0.12 passes one more argument before it
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    if call.is_backward:
+        remaining = iter(used)
+        call = call._replace(wanted=Wanted(*(is_wanted and next(remaining) for is_wanted in call.wanted)))
+        kept = [result for result, is_used in zip(equation.outvars, used, strict=True) if is_used]
+    elif any(used[1:]):
+        kept = list(equation.outvars)
+    else:
+        call, kept = Pass(dataclasses.replace(call.spec, residuals=False)), list(equation.outvars[:1])
+    return [True] * len(equation.invars), equation.replace(outvars=kept, params={**equation.params, "call": call})
+
+
+for _primitive in (forward_p, backward_p):
+    _primitive.multiple_results = True
+    _primitive.def_impl(_evaluate)
+    _primitive.def_abstract_eval(_types)
+    batching.fancy_primitive_batchers[_primitive] = _vmap
+    ad.primitive_jvps[_primitive] = _jvp
+    partial_eval.dce_rules[_primitive] = _prune
+    mlir.register_lowering(_primitive, lowering.lower)
+    jax_internals.primitives_that_need_devices.add(_primitive)
+for _platform in dispatch.DEFAULTS.keys() - {dispatch.ASCEND_PLATFORM}:
+    register_platform(_platform)

@@ -1,0 +1,99 @@
+"""The Hopper kernels compile with no spill, no stack frame and no serialised product. No GPU is needed."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxflash.backends.cuda import compiler, sm90
+from jaxflash.core.spec import Operands, Spec, Wanted
+
+EVERYTHING = "float_bias mask alibi_slopes scale dropout_seeds query_segments key_lengths softcap"
+
+
+def launches(sizes, options="", group=8, tokens=4096, dtype=jnp.bfloat16, **spec):
+    options = set(options.split())
+    shapes = {"query": (tokens, group, sizes[0]), "key": (tokens, 1, sizes[0]), "value": (tokens, 1, sizes[1])}
+    shapes |= {name: (group, tokens, tokens) for name in options - {"softcap", "float_bias"}}
+    operands = Operands(**{name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, shape in shapes.items()})
+    if "float_bias" in options:
+        operands = operands._replace(bias=jax.ShapeDtypeStruct((1, 1, tokens, tokens), jnp.float32))
+    spec = Spec(**{"right": 0, "softcap": 30.0 if "softcap" in options else None} | spec)
+    wanted = Wanted(bias=operands.bias is not None, scale="scale" in options)
+    return sm90.forward(spec, operands, 90), sm90.backward(spec, operands, 90, wanted)
+
+
+def case(sizes, options="", marks=(), **others):
+    name = "-".join(["{}x{}".format(*sizes), "all" if options == EVERYTHING else options or "plain"])
+    name += "".join(f"-{key}={getattr(value, '__name__', value)}" for key, value in others.items())
+    return pytest.param(sizes, options, others, id=name.replace(" ", "+"), marks=marks)
+
+
+QUICK = [
+    case((64, 64)),
+    case((64, 64), left=127),
+    case((128, 128), dtype=jnp.float16),
+    case((128, 128), "query_segments"),
+    case((256, 256)),
+    case((64, 64), "bias"),
+    case((96, 96), EVERYTHING),
+]
+
+
+def wide_spread():
+    slow = pytest.mark.slow
+    for sizes, options in itertools.product(
+        [(64, 64), (128, 128), (256, 256)], ["query_segments key_lengths", EVERYTHING]
+    ):
+        yield case(sizes, options, slow)
+    for sizes, options in zip(
+        itertools.cycle([(64, 64), (128, 128), (192, 128)]),
+        [
+            "mask",
+            "softcap",
+            "dropout_seeds",
+            "float_bias",
+            "bias",
+            "alibi_slopes",
+            "dropout_seeds bias",
+            "scale",
+            "softcap",
+            "dropout_seeds query_segments",
+            "mask",
+        ],
+    ):
+        yield case(sizes, options, slow)
+    for sizes in [(8, 8), (40, 72), (192, 128), (192, 192)]:
+        yield case(sizes, marks=slow)
+    for size, group, left in [(64, 1, 127), (64, 4, 127), (64, 7, 63), (64, 8, 255), (128, 4, 127), (128, 1, 511)]:
+        yield case((size, size), marks=slow, group=group, left=left)
+    yield case((64, 64), "query_segments key_lengths", slow, left=127)
+    yield case((128, 128), marks=slow, scale=-0.1)
+    for size in (64, 128):
+        yield case((size, size), marks=slow, tokens=512)
+        yield case((size, size), marks=slow, reproducible=True)
+
+
+@pytest.mark.parametrize("sizes, options, others", [*QUICK, *wide_spread()])
+def test_kernels_stay_in_registers_and_keep_their_products_asynchronous(sizes, options, others):
+    if reason := compiler.unavailable():
+        pytest.skip(reason)
+    faults = {}
+    for launch in launches(sizes, options, **others):
+        for role, program in launch.programs.items():
+            log = compiler.compile_program(program).log
+            if found := re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d|warning.*", log):
+                faults[role] = found
+    assert not faults
+
+
+def test_every_call_has_two_stages_in_shared_memory():
+    sizes = itertools.product((8, 64, 72, 128, 136, 256), repeat=2)
+    shapes = [{}, {"tokens": 512}, {"left": 127}, {"left": 200, "group": 1}, {"left": 500, "group": 7}]
+    for size, options, shape in itertools.product(sizes, ("", "bias", "bias mask", EVERYTHING), shapes):
+        for launch in launches(size, options, **shape):
+            for role in launch.programs.keys() & {"forward", "queries", "keys"}:
+                stages = dict(launch.programs[role].constants)["kQueryStages" if role == "keys" else "kKeyStages"]
+                assert stages >= 2, (size, options, shape, role)
