@@ -6,7 +6,7 @@ from jax._src import xla_bridge
 from jaxlib.mlir.dialects import stablehlo
 
 from jaxflash.backends import dispatch
-from jaxflash.backends.ascend import programs, runtime
+from jaxflash.backends.ascend import executables, runtime
 from jaxflash.transforms import primitives
 
 # Below the CPU's, since only attention runs on an NPU: arrays go there when they are put there.
@@ -22,6 +22,6 @@ def register() -> None:
         logging.getLogger(__name__).info("No %s platform: %s", dispatch.ASCEND_PLATFORM, error)
         return
     version = [int(part) for part in stablehlo.get_current_version().split(".")]
-    api = runtime.extension().plugin(programs.compile_program, version)
+    api = runtime.extension().plugin(executables.compile_program, version)
     xla_bridge.register_plugin(dispatch.ASCEND_PLATFORM, priority=_PRIORITY, c_api=api)
     primitives.register_platform(dispatch.ASCEND_PLATFORM)

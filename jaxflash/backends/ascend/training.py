@@ -52,7 +52,7 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
     out = out.astype(operands.query.dtype)
     if not spec.residuals:
         return Outputs(out)
-    if operands.bias is None:
+    if Outputs.shapes(spec, operands).row_max is None:
         return Outputs(out, row_max + jnp.log(row_sum))
     return Outputs(out, jnp.log(row_sum), _finite(row_max))
 
@@ -60,9 +60,7 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     assert outputs.lse is not None
     is_empty = outputs.lse == -jnp.inf
-    # Any split of L serves, since the operator takes `P = exp(score - max) / sum`. L includes the sink.
-    lse = _finite(outputs.lse)
-    row_max, row_sum = (lse, jnp.ones_like(lse)) if outputs.row_max is None else (outputs.row_max, jnp.exp(lse))
+    row_max, row_sum = _statistics(0 if outputs.row_max is None else outputs.row_max, _finite(outputs.lse))
     out, d_out = (visibility.without_padding(array, operands.query_lengths) for array in (outputs.out, cotangents.out))
     d_lse = None if cotangents.lse is None else jnp.where(is_empty, 0, cotangents.lse)
 
@@ -110,6 +108,15 @@ def _input_gradients(
         d_query = d_query * call.query_factor
     dtype = operands.query.dtype
     return Gradients(d_query.astype(dtype), d_key.astype(dtype), d_value.astype(dtype), scale=d_scale)
+
+
+def _statistics(row_max: jax.Array | float, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A maximum and a sum for `P = exp(score - max) / sum`, from any two parts of L, which includes the sink.
+
+    The maximum is L, and the sum holds what that rounds off. `exp(lse)` itself could overflow.
+    """
+    rounded = row_max + lse
+    return rounded, jnp.exp(lse - (rounded - row_max))
 
 
 def _finite(array: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxflash.backends.ascend import operators, programs
+from jaxflash.backends.ascend import executables, operators
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +113,7 @@ def test_pjrt_declarations():
     ]
     for enum, member in _enumerators(source):
         lines.append(_same_value(f"{enum}::{member}", f"PJRT_{enum}_{member}".replace("NamedValue_Type", "NamedValue")))
-    for code, element in enumerate(programs.DTYPES, start=1):
+    for code, element in enumerate(executables.DTYPES, start=1):
         name = {"i1": "PRED", "complex<f32>": "C64", "complex<f64>": "C128"}.get(element, element)
         lines.append(_same_value(code, "PJRT_Buffer_Type_" + name.replace("ui", "u").replace("i", "s").upper()))
 

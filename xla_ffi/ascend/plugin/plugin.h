@@ -1,5 +1,5 @@
 // The PJRT plugin of the platform "jaxflash_ascend". It lists the NPUs and keeps arrays on them. What a program does is
-// left to a compiler from outside: jaxflash/backends/ascend/programs.py.
+// left to a compiler from outside: jaxflash/backends/ascend/executables.py.
 #pragma once
 
 #include <functional>

@@ -1,6 +1,6 @@
 """The plugin's compiler. A program of only our custom calls stays on the NPU; any other goes to XLA's CPU compiler.
 
-Programs take and return blocks: the extension's handles to NPU memory, which nothing changes once it is written.
+Executables take and return blocks: the extension's handles to NPU memory, which nothing changes once it is written.
 """
 
 import math
@@ -33,7 +33,7 @@ DTYPES = {
 # fmt: on
 
 
-class Program(NamedTuple):
+class Executable(NamedTuple):
     """What xla_ffi/ascend/module.cc expects of a compiled program."""
 
     name: str
@@ -53,7 +53,7 @@ class _Type(NamedTuple):
         return math.prod(self.shape) * np.dtype(DTYPES[self.element]).itemsize
 
 
-def compile_program(code: bytes, options: bytes) -> Program:
+def compile_program(code: bytes, options: bytes) -> Executable:
     """Compiles serialised StableHLO under serialised compile options."""
     npu = _chosen_npu(xla_client.CompileOptions.ParseFromString(options))
     with mlir.make_ir_context() as context, ir.Location.unknown():
@@ -63,7 +63,7 @@ def compile_program(code: bytes, options: bytes) -> Program:
         name = ir.StringAttr(module.operation.attributes["sym_name"]).value
         run = _on_npu(module, npu) or _on_host(module, npu, [_type(argument) for argument in signature.inputs])
     types = [list(DTYPES).index(output.element) + 1 for output in outputs]
-    return Program(name, npu, _assignment(npu), types, [output.shape for output in outputs], run)
+    return Executable(name, npu, _assignment(npu), types, [output.shape for output in outputs], run)
 
 
 def _assignment(npu: int) -> bytes:
