@@ -9,7 +9,7 @@ import pytest
 from jaxflash.cli import main
 from jaxflash.cli.bench import cases, contenders, measuring, workload
 from jaxflash.cli.bench.cases import Case
-from jaxflash.cli.bench.programs import JaxProgram
+from jaxflash.cli.bench.runners import JaxRunner
 
 QUICK = ["bench", "--max-tokens", "32", "--seconds", "0.001"]
 TINY = Case("tiny", 1, 32, 2, 1, 16, "float32")
@@ -56,8 +56,8 @@ def test_each_form_of_call_does_the_peers_attention(features):
 @pytest.mark.parametrize(("differentiated", "passes"), [([], 1), (["query", "key", "value"], 2)])
 def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     attend = contenders.attend("cpu", TINY, None)
-    program = JaxProgram(attend, differentiated, workload.float_shapes(TINY), chain=3)
-    assert program._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
+    runner = JaxRunner(attend, differentiated, workload.float_shapes(TINY), chain=3)
+    assert runner._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
 
 
 def test_operations_count_visible_pairs():

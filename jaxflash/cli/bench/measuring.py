@@ -19,7 +19,7 @@ from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import contenders, workload
 from jaxflash.cli.bench.cases import Case
 from jaxflash.cli.bench.contenders import CONTROL, OURS
-from jaxflash.cli.bench.programs import JaxProgram, Program, Timer, TorchProgram
+from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
 
 _AGREEMENT = 2e-2  # norm(difference) / norm(result); two right bfloat16 kernels differ by about a quarter of it
@@ -94,7 +94,7 @@ class _Race:
     def __init__(self, case: Case, passes: str, names: Sequence[str], implementation: str | None) -> None:
         self.row = Row(case, passes, _chain(case, passes), {name: Measurement() for name in names})
         self._floats = workload.float_shapes(case)
-        self._programs: dict[str, Program] = {}
+        self._runners: dict[str, Runner] = {}
         self.compilations: list[Any] = [self._compile_comparison]
         for name in names:
             # Libraries are imported here, on one thread.
@@ -113,23 +113,23 @@ class _Race:
 
     def _compile(self, name: str, attend: contenders.Attend) -> None:
         with _recorded_in(self.row.measurements[name]):
-            program: Program
+            runner: Runner
             if name == "pytorch":
-                program = TorchProgram(attend, self._differentiated(name))
+                runner = TorchRunner(attend, self._differentiated(name))
             else:
                 shapes = self._floats | workload.integers(self.row.case)
-                program = JaxProgram(attend, self._differentiated(name), shapes, self.row.chain)
-            self.row.measurements[name].temporary_bytes = program.temporary_bytes
-            self._programs[name] = program
+                runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain)
+            self.row.measurements[name].temporary_bytes = runner.temporary_bytes
+            self._runners[name] = runner
 
     def _compare(self, inputs: Inputs) -> list[str]:
         """Returns the contenders that ran."""
         if "sinks" in inputs:  # the peers have none
             inputs = inputs | {"sinks": jax.device_put(np.full(inputs["sinks"].shape, -np.inf, np.float32))}
         ran: list[str] = []
-        for name in filter(self._programs.__contains__, self.row.measurements):
+        for name in filter(self._runners.__contains__, self.row.measurements):
             with _recorded_in(measurement := self.row.measurements[name]):
-                results = self._programs[name].results(inputs)
+                results = self._runners[name].results(inputs)
                 results = {result: results[result] for result in self._compared}
                 if not ran:
                     expected = results
@@ -146,7 +146,7 @@ class _Race:
         timers: dict[str, tuple[Timer, int]] = {}
         for name in self._compare(inputs):
             with _recorded_in(self.row.measurements[name]):
-                timer = self._programs[name].timer(inputs)
+                timer = self._runners[name].timer(inputs)
                 if machine.has_gpu():
                     timer(1)  # loads the kernels and records the command buffers
                 launch_seconds = timer(4 if self.row.chain > 1 else 1) * self.row.chain

@@ -15,7 +15,7 @@ from jaxflash.cli.bench.workload import Inputs
 Timer = Callable[[int], float]
 
 
-class Program(Protocol):
+class Runner(Protocol):
     temporary_bytes: int | None
 
     def results(self, inputs: Inputs) -> dict[str, jax.Array]:
@@ -35,7 +35,7 @@ def _timer(launch: Callable[[], Any], wait: Callable[[Any], Any], calls_per_laun
     return timer
 
 
-class JaxProgram:
+class JaxRunner:
     """Compiled ahead of time. With `chain` above one, the timed program makes so many dependent calls."""
 
     def __init__(self, attend: Attend, differentiated: list[str], shapes: Inputs, chain: int) -> None:
@@ -65,7 +65,7 @@ class JaxProgram:
         return _timer(lambda: self._timed(inputs), jax.block_until_ready, self._chain)
 
 
-class TorchProgram:
+class TorchRunner:
     """Runs eagerly, on contiguous tensors in PyTorch's own layout."""
 
     temporary_bytes: int | None = None
