@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     console.print(f"gpt-oss attention with learned sinks, on {machine.device_name()}\n", style="bold")
     is_right = True
     for case in layers:
-        shapes, trial = workload.float_shapes(case), _trial(case)
+        shapes, trial = workload.random_shapes(case), _trial(case)
         served = jaxflash.explain(*(shapes[name] for name in ("query", "key", "value")), **workload.masking(case))
         errors = accuracy.errors(trial, None)
         is_right &= all(error <= trial.tolerance(name) for name, error in errors.items())

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import time
 
 import numpy as np
 import pytest
 
 from jaxflash.cli import main
-from jaxflash.cli.bench import cases, contenders, measuring, workload
+from jaxflash.cli.bench import cases, contenders, draws, measuring, summary, workload
 from jaxflash.cli.bench.cases import Case
 from jaxflash.cli.bench.runners import JaxRunner
 
@@ -43,9 +44,68 @@ def test_peers_that_fail_or_disagree_are_reported(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
+    ("differences", "has_failed"),
+    [
+        ({"fa3": np.nan}, False),
+        ({"fa3": 0.5, "cudnn": 0.004}, False),
+        ({"fa3": np.nan, "cudnn": 0.5}, True),
+        ({"jaxflash": np.nan, "cudnn": 0.0}, True),
+        ({"pallas": np.nan, "cudnn": 0.004}, True),
+    ],
+)
+def test_only_our_own_errors_fail_a_row(differences, has_failed):
+    found = {name: measuring.Measurement(1.0, difference=one) for name, one in ({"jaxflash": 0} | differences).items()}
+    assert measuring.Row(TINY, "forward", 1, found).has_failed == has_failed
+
+
+def test_a_peer_that_returns_nan_is_named_and_still_timed(monkeypatch, capsys):
+    monkeypatch.setitem(contenders.PEERS, "fa3", lambda case: lambda inputs: inputs["query"] * np.nan)
+    start = time.perf_counter()
+    assert main([*QUICK, "--cases", "1x8x2/1x16", "--passes", "forward", "--contenders", "fa3", "--rest", "0.1"]) == 0
+    assert time.perf_counter() - start > 2 * 4 * 0.1  # two contenders, four rounds
+    assert "fa3 on 1x8x2/1x16 forward: out is not finite" in capsys.readouterr().out
+
+
+def test_options_are_timed_beside_the_plain_call():
+    case = dataclasses.replace(TINY, softcap=1.0, alibi=True, dropout=0.5, value_size=8, control=True)
+    (row,) = measuring.measure([case], ["both"], 0.001, ["xla"])
+    assert row.speedup("control") > 0
+    assert row.measurements["control"].difference is None
+    assert row.measurements["xla"].unsupported
+    assert not row.has_failed
+
+
+def test_draws_follow_the_seed_and_span_their_ranges():
+    drawn = draws.draw("random", 200, seed=1)
+    assert drawn[:5] == draws.draw("random", 5, seed=1) != draws.draw("random", 5, seed=2)
+    assert {case.batch for case in drawn} == set(range(1, 17))
+    assert {case.heads // case.kv_heads for case in drawn} == set(range(1, 9))
+    assert 500 <= min(case.tokens for case in drawn) < 600 < 18000 < max(case.tokens for case in drawn) <= 20000
+    short = draws.draw("short", 200, seed=1)
+    assert min(case.tokens for case in short) == 16
+    assert all(case.bias or case.mask for case in short)
+
+
+def test_a_draw_is_summed_up_over_the_fastest_peer():
+    def row(case, **seconds):
+        return measuring.Row(case, "both", 1, {name: measuring.Measurement(one) for name, one in seconds.items()})
+
+    first, second = draws.draw("random", 2, seed=0)
+    rows = [row(first, jaxflash=1, cudnn=8, xla=9, pallas=0.1), row(second, jaxflash=2, cudnn=4, xla=1, fa3=None)]
+    fastest, cudnn, _ = summary.summarize([*rows, row(TINY, jaxflash=100, cudnn=1)])
+    assert fastest == ("random", "both", summary.FASTEST, 2, 0.5, "random-1", pytest.approx(2))
+    assert cudnn == ("random", "both", "cudnn", 2, 2, "random-1", pytest.approx(4))
+
+
+@pytest.mark.parametrize(
     "features",
-    [{"documents": 3, "window": 5}, {"varlen": True, "batch": 2}, {"decode": True, "causal": False, "page_size": 4}],
-    ids=["documents", "varlen", "paged"],
+    [
+        {"documents": 3, "window": 5},
+        {"varlen": True, "batch": 2},
+        {"decode": True, "causal": False, "page_size": 4},
+        {"bias": True, "mask": "keys"},
+    ],
+    ids=["documents", "varlen", "paged", "masked"],
 )
 def test_each_form_of_call_does_the_peers_attention(features):
     (row,) = measuring.measure([dataclasses.replace(TINY, **features)], ["forward"], 0.001, ["xla"])
@@ -56,7 +116,7 @@ def test_each_form_of_call_does_the_peers_attention(features):
 @pytest.mark.parametrize(("differentiated", "passes"), [([], 1), (["query", "key", "value"], 2)])
 def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     attend = contenders.attend("cpu", TINY, None)
-    runner = JaxRunner(attend, differentiated, workload.float_shapes(TINY), chain=3)
+    runner = JaxRunner(attend, differentiated, workload.random_shapes(TINY), chain=3)
     assert runner._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
 
 
@@ -72,7 +132,7 @@ def test_operations_count_visible_pairs():
 def test_list_names_every_case_once(capsys):
     assert main(["bench", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert len(set(names)) == len(cases.GPU + cases.CPU + cases.SWEEP)
+    assert len(set(names)) == len(names) == sum(map(len, cases.TABLES.values())) + 40 * len(draws.DRAWS)
 
 
 @pytest.mark.parametrize(

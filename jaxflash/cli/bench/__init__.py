@@ -4,16 +4,25 @@ import argparse
 import dataclasses
 import fnmatch
 import importlib.util
+import re
 
 from jaxflash.backends.dispatch import IMPLEMENTATIONS
 from jaxflash.cli import machine, terminal
-from jaxflash.cli.bench import cases, contenders, measuring, report
+from jaxflash.cli.bench import cases, contenders, draws, measuring, report
 from jaxflash.cli.bench.workload import PASSES
+
+_SHAPE_EXAMPLE = "3x3000x28/4x128"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cases", help="names or patterns, as in llama,oss-* (default: the GPU table on a GPU, else the CPU table)")
+    add(
+        "--cases",
+        help=f"names, patterns such as oss-*, shapes such as {_SHAPE_EXAMPLE}, or the tables "
+        f"{', '.join([*cases.TABLES, *draws.DRAWS])}, separated by commas (default: gpu on a GPU, else cpu)",
+    )
+    add("--draws", type=terminal.positive(int), default=40, help="shapes in each random table (default: 40)")
+    add("--seed", type=int, default=0, help="of the random tables (default: 0)")
     add("--sweep", action="store_true", help="time the shapes between the table's rows, options' costs and decoding")
     add("--list", action="store_true", help="list the cases and stop")
     add(
@@ -24,23 +33,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--passes", type=terminal.names_from(PASSES), default=PASSES, help="forward, both, or forward,both (default)")
     add("--implementation", choices=IMPLEMENTATIONS, help="our backend (default: the platform's)")
     add("--seconds", type=terminal.positive(float), help="time spent on each row (default: 0.8 on a GPU, else 3)")
+    add("--rest", type=terminal.positive(float), default=0.0, help="seconds of idling before each burst of calls")
     add("--max-tokens", type=terminal.positive(int), help="shorten longer sequences to this")
     add("--json", type=terminal.output_file, help="write the results to this file, after each row")
     add("--plot", type=terminal.output_file, help="draw the results in this .png, .svg or .pdf file")
 
 
+def _matching(pattern: str, tables: dict[str, list[cases.Case]]) -> list[cases.Case]:
+    if pattern in tables:
+        return tables[pattern]
+    if shape := re.fullmatch(r"{0}x{0}x{0}/{0}x{0}".format(r"([1-9]\d*)"), pattern):
+        batch, tokens, heads, kv_heads, head_size = map(int, shape.groups())
+        return [cases.Case(pattern, batch, tokens, heads, kv_heads, head_size)]
+    if matches := [case for table in tables.values() for case in table if fnmatch.fnmatch(case.name, pattern)]:
+        return matches
+    raise argparse.ArgumentTypeError(
+        f"--cases got {pattern!r}, which matches no case in --list, and is no shape such as {_SHAPE_EXAMPLE}"
+    )
+
+
 def _chosen_cases(arguments: argparse.Namespace) -> list[cases.Case]:
-    everything = cases.GPU + cases.CPU + cases.SWEEP
-    if arguments.cases is not None:
-        chosen = []
-        for pattern in arguments.cases.split(","):
-            if not (matches := [case for case in everything if fnmatch.fnmatch(case.name, pattern)]):
-                raise argparse.ArgumentTypeError(f"--cases got {pattern!r}, which matches no case; see --list")
-            chosen += matches
-    elif arguments.sweep:
-        chosen = cases.SWEEP
-    else:
-        chosen = everything if arguments.list else cases.GPU if machine.has_gpu() else cases.CPU
+    tables = cases.TABLES | {name: draws.draw(name, arguments.draws, arguments.seed) for name in draws.DRAWS}
+    default = "sweep" if arguments.sweep else "*" if arguments.list else "gpu" if machine.has_gpu() else "cpu"
+    patterns = default if arguments.cases is None else arguments.cases
+    chosen = [case for pattern in patterns.split(",") for case in _matching(pattern, tables)]
     limit = arguments.max_tokens
     return [dataclasses.replace(case, tokens=min(case.tokens, limit or case.tokens)) for case in dict.fromkeys(chosen)]
 
@@ -61,7 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
     peers = arguments.contenders and [name for name in arguments.contenders if name != "none"]
     rows: list[measuring.Row] = []
     try:
-        for row in measuring.measure(chosen, arguments.passes, seconds, peers, arguments.implementation):
+        for row in measuring.measure(
+            chosen, arguments.passes, seconds, peers, arguments.implementation, arguments.rest
+        ):
             rows.append(row)
             if arguments.json:
                 report.write_json(rows, arguments.json)

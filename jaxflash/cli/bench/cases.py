@@ -1,5 +1,6 @@
 """The calls that `jaxflash bench` times."""
 
+import dataclasses
 from dataclasses import dataclass
 
 
@@ -16,26 +17,48 @@ class Case:
     window: int | None = None  # how many keys a query sees, its own included
     documents: int | None = None  # of random lengths, packed into a batch of one and told apart by segment ids
     bias: bool = False  # [1, N, T, S], with its gradient
+    mask: str | None = None  # random: "keys" is [B, 1, 1, S], and "pairs" [B, 1, T, S]
     decode: bool = False  # one query at the end of the keys; forward only
+    value_size: int | None = None  # if not the head size
+    softcap: float | None = None
+    alibi: bool = False
+    dropout: float = 0.0
 
     # These change how jaxflash alone is called. Its peers do the same attention without them.
     sinks: bool = False
     varlen: bool = False  # the batch goes to `attention_varlen` as one packed array
     page_size: int | None = None
     reproducible: bool = False
-    control: bool = False  # whether to time jaxflash without them too
+
+    control: bool = False  # whether to time `plain` too
+    draw: str | None = None  # the random draw that it comes from
 
     @property
     def queries(self) -> int:
         return 1 if self.decode else self.tokens
 
+    @property
+    def output_size(self) -> int:
+        return self.value_size or self.head_size
+
+    @property
+    def plain(self) -> "Case":
+        """The same shape, without the options whose cost a row can show."""
+        unchanged_scores = dataclasses.replace(self, softcap=None, alibi=False, dropout=0.0)
+        return dataclasses.replace(unchanged_scores, sinks=False, varlen=False, page_size=None, reproducible=False)
+
     def __str__(self) -> str:
         features = {
+            f"values of {self.value_size}": self.value_size,
             "one query": self.decode,
             "causal": self.causal,
             f"window {self.window}": self.window,
             f"{self.documents} documents": self.documents,
             "bias": self.bias,
+            f"mask of {self.mask}": self.mask,
+            f"softcap {self.softcap}": self.softcap,
+            "ALiBi": self.alibi,
+            f"dropout {self.dropout}": self.dropout,
             "sinks": self.sinks,
             "varlen": self.varlen,
             f"pages of {self.page_size}": self.page_size,
@@ -51,16 +74,28 @@ GPU = [
     Case("oss-window", 1, 8192, 64, 8, 64, sinks=True, window=128),
     Case("oss-packed", 8, 8192, 64, 8, 64, sinks=True, varlen=True),
     Case("llama", 2, 8192, 32, 8, 128),
+    Case("qwen", 3, 3000, 28, 4, 128),
     Case("long", 1, 32768, 16, 4, 128),
     Case("full-64", 2, 8192, 32, 32, 64, causal=False),
     Case("full-128", 2, 8192, 16, 16, 128, causal=False),
     Case("gpt2", 16, 1024, 12, 12, 64),
     Case("d256", 2, 8192, 8, 8, 256),
+    Case("mla-train", 1, 8192, 32, 32, 192, value_size=128),
     Case("packed", 1, 32768, 32, 8, 128, documents=16),
     Case("bias", 4, 2048, 16, 16, 64, causal=False, bias=True),
+    Case("swin", 4096, 64, 4, 4, 32, causal=False, bias=True),
+    Case("alphafold", 384, 384, 4, 4, 32, causal=False, bias=True, mask="keys"),
     Case("fp32", 4, 2048, 16, 16, 64, "float32"),
     Case("decode", 32, 8192, 32, 8, 128, causal=False, decode=True),
     Case("decode-1", 1, 131072, 64, 8, 64, causal=False, decode=True),
+]
+
+OPTIONS = [
+    Case("softcap-128", 1, 8192, 32, 16, 128, softcap=50, control=True),
+    Case("softcap-256", 1, 8192, 16, 8, 256, softcap=50, control=True),
+    Case("alibi", 2, 4096, 32, 32, 128, alibi=True, control=True),
+    Case("dropout-gpt", 4, 4096, 16, 16, 128, dropout=0.1, control=True),
+    Case("dropout-bert", 64, 512, 12, 12, 64, causal=False, dropout=0.1, control=True),
 ]
 
 CPU = [
@@ -98,3 +133,5 @@ SWEEP = [
         for keys in (1024, 131072)
     ),
 ]
+
+TABLES = {"gpu": GPU, "options": OPTIONS, "cpu": CPU, "sweep": SWEEP}

@@ -1,6 +1,5 @@
 """How each library is called on a case."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -19,6 +18,9 @@ from jaxflash.cli.bench.workload import Inputs
 OURS = "jaxflash"
 CONTROL = "control"
 Attend = Callable[[Inputs], Any]
+
+# With more scores than this, XLA's quadratic attention is far behind cuDNN, and slow to time.
+_MOST_XLA_SCORES = 2**28
 
 
 class Unsupported(Exception):
@@ -42,8 +44,11 @@ def _jaxflash(case: Case, implementation: str | None) -> Attend:
     def attend(inputs: Inputs) -> jax.Array:
         query, key, value = _qkv(inputs)
         options: dict[str, Any] = workload.masking(case) | {"implementation": implementation}
-        if case.sinks:
-            options["sinks"] = inputs["sinks"]
+        options |= {"sinks": inputs["sinks"] if case.sinks else None, "softcap": case.softcap}
+        if case.alibi:
+            options["alibi_slopes"] = workload.alibi_slopes(case)
+        if case.dropout:
+            options |= {"dropout_rate": case.dropout, "dropout_rng": jax.random.key(inputs["seed"])}
         if case.page_size:
             keys, values = (array.reshape(-1, case.page_size, *array.shape[2:]) for array in (key, value))
             return jaxflash.paged_attention(query, keys, values, inputs["page_table"], inputs["lengths"], **options)
@@ -51,11 +56,11 @@ def _jaxflash(case: Case, implementation: str | None) -> Attend:
         if case.varlen:
             query, key, value = _unbatched(inputs)
             out = jaxflash.attention_varlen(query, key, value, inputs["starts"], **options)
-            return out.reshape(inputs["query"].shape)
+            return out.reshape(inputs["d_out"].shape)
         if case.decode and case.causal:
             options |= {"align": "bottom_right", "key_value_seq_lengths": inputs["lengths"]}
         return jaxflash.attention(
-            query, key, value, inputs.get("bias"), segment_ids=inputs.get("segment_ids"), **options
+            query, key, value, inputs.get("bias"), inputs.get("mask"), segment_ids=inputs.get("segment_ids"), **options
         )
 
     return attend
@@ -64,42 +69,47 @@ def _jaxflash(case: Case, implementation: str | None) -> Attend:
 def _like_jax_nn(function: Callable[..., Any], case: Case, **options: Any) -> Attend:
     def attend(inputs: Inputs) -> jax.Array:
         ids = inputs.get("segment_ids")
-        mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
+        mask = inputs.get("mask") if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
         return function(*_qkv(inputs), inputs.get("bias"), mask, **workload.masking(case), **options)
 
     return attend
 
 
 def _xla(case: Case) -> Attend:
+    _require(not (case.softcap or case.dropout or case.value_size), "softcap, dropout or unequal head sizes")
     return _like_jax_nn(jax.nn.dot_product_attention, case, implementation="xla")
 
 
 def _cudnn(case: Case) -> Attend:
-    _require(case.dtype != "float32", "float32")
-    if not case.documents:
-        return _like_jax_nn(jax.nn.dot_product_attention, case, implementation="cudnn")
-    # JAX has no public way to give cuDNN packed sequences.
+    _require(case.dtype != "float32" and not case.softcap, "float32 or softcap")
+    if case.documents or case.dropout or case.value_size:
+        return _private_cudnn(case)
+    public = _like_jax_nn(jax.nn.dot_product_attention, case, implementation="cudnn")
+    # It would need a mask of keys expanded to a bias for each batch entry, so it is spared one.
+    return (lambda inputs: public(inputs | {"mask": None})) if case.mask == "keys" else public
+
+
+def _private_cudnn(case: Case) -> Attend:
+    """JAX has no public way to give cuDNN packed sequences, dropout or unequal head sizes."""
+    _require(not (case.bias or case.mask), "a bias or a mask beside those options")
     cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
 
     def attend(inputs: Inputs) -> jax.Array:
-        lengths, starts = inputs["lengths"][None], inputs["starts"][None]
-        return cudnn.dot_product_attention(
-            *_qkv(inputs),
-            q_seqlen=lengths,
-            kv_seqlen=lengths,
-            q_offsets=starts,
-            kv_offsets=starts,
-            scale=case.head_size**-0.5,
-            mask_type=cudnn.MaskType.PADDING_CAUSAL if case.causal else cudnn.MaskType.PADDING,
-            sliding_window_length=case.window,
-        )
+        options = {"scale": case.head_size**-0.5, "sliding_window_length": case.window, "dropout_rate": case.dropout}
+        mask_type = cudnn.MaskType.CAUSAL if case.causal else cudnn.MaskType.NO_MASK
+        if case.documents:
+            lengths, starts = inputs["lengths"][None], inputs["starts"][None]
+            options |= {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": starts, "kv_offsets": starts}
+            mask_type = cudnn.MaskType.PADDING_CAUSAL if case.causal else cudnn.MaskType.PADDING
+        return cudnn.dot_product_attention(*_qkv(inputs), mask_type=mask_type, **options)
 
     return attend
 
 
 def _fa3(case: Case) -> Attend:
-    _require(case.head_size == 128, "head sizes other than 128, in its wheel")
-    _require(case.dtype != "float32" and not case.bias, "float32 or a bias")
+    _require(case.head_size == case.output_size == 128, "head sizes other than 128, in its wheel")
+    _require(case.dtype != "float32" and not (case.bias or case.mask), "float32, a bias or a mask")
+    _require(not (case.softcap or case.dropout), "softcap or dropout")
     fa3 = importlib.import_module("flash_attn3_jax")
     options = {"is_causal": case.causal, "window_size": (case.window - 1, 0) if case.window else (-1, -1)}
     if not case.documents:
@@ -110,17 +120,19 @@ def _fa3(case: Case) -> Attend:
 
 
 def _tokamax(case: Case) -> Attend:
-    _require(not case.documents, "packing, except as a dense mask")
+    _require(not (case.documents or case.dropout), "dropout, or packing except as a dense mask")
     # Left to itself it would fall back on quadratic attention.
     kernels = ("mosaic", "triton") if machine.has_nvidia_gpu() else None
-    return _like_jax_nn(importlib.import_module("tokamax").dot_product_attention, case, implementation=kernels)
+    function = importlib.import_module("tokamax").dot_product_attention
+    return _like_jax_nn(function, case, implementation=kernels, logits_soft_cap=case.softcap)
 
 
 def _pytorch(case: Case) -> Attend:
     """Takes and gives torch tensors, `[B, N, T, D]`."""
     _require(not (case.documents or case.window), "packing or windows, except as a dense mask")
+    _require(not (case.softcap or case.mask), "softcap, or a mask beside the bias")
     fused = importlib.import_module("torch").nn.functional.scaled_dot_product_attention
-    options = {"is_causal": case.causal, "enable_gqa": case.heads != case.kv_heads}
+    options = {"is_causal": case.causal, "enable_gqa": case.heads != case.kv_heads, "dropout_p": case.dropout}
     return lambda inputs: fused(*_qkv(inputs), attn_mask=inputs.get("bias"), **options)
 
 
@@ -133,10 +145,11 @@ def _installed(module: str) -> bool:
 
 
 def default_peers(case: Case) -> list[str]:
-    """The installed ones that suit the device. XLA's quadratic attention is left out where cuDNN serves."""
+    """The installed ones that suit the device."""
     if machine.has_nvidia_gpu():
         wanted = {"cudnn": True, "fa3": _installed("flash_attn3_jax"), "tokamax": _installed("tokamax")}
-        wanted["xla"] = case.dtype == "float32"
+        scores = case.batch * case.heads * case.queries * case.tokens
+        wanted["xla"] = case.dtype == "float32" or (scores <= _MOST_XLA_SCORES and not case.decode)
     else:
         wanted = {"pytorch": jax.default_backend() == "cpu" and _installed("torch"), "xla": True}
     return [name for name, is_wanted in wanted.items() if is_wanted]
@@ -147,12 +160,19 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
     if name == OURS:
         return _jaxflash(case, implementation)
     if name == CONTROL:
-        plain = dataclasses.replace(case, sinks=False, varlen=False, page_size=None, reproducible=False)
-        return _jaxflash(plain, implementation)
+        return _jaxflash(case.plain, implementation)
     if name in machine.BACKENDS:
         return _jaxflash(case, name)
     _require(not (case.decode and case.causal), "bottom-right alignment")
+    _require(not case.alibi, "ALiBi, except as a dense bias")
     return PEERS[name](case)
+
+
+def should_agree(name: str, case: Case) -> bool:
+    """Whether a contender's results are those of jaxflash. Each library has its own dropout pattern."""
+    if name == CONTROL:
+        return not (case.softcap or case.alibi or case.dropout)
+    return name not in PEERS or not (case.dropout or (name == "cudnn" and case.mask == "keys"))
 
 
 def differentiated(name: str, case: Case) -> list[str]:

@@ -18,7 +18,7 @@ import numpy as np
 from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import contenders, workload
 from jaxflash.cli.bench.cases import Case
-from jaxflash.cli.bench.contenders import CONTROL, OURS
+from jaxflash.cli.bench.contenders import CONTROL, OURS, PEERS
 from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
 
@@ -34,7 +34,7 @@ _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _SHORT_SECONDS, _CHAIN = 6e14, 3e12, 
 class Measurement:
     seconds: float | None = None  # the median for one call
     temporary_bytes: int | None = None
-    difference: float | None = None  # from the first contender that ran, in the result where it is greatest
+    difference: float | None = None  # from the first contender with finite results, in the result where it is greatest
     unsupported: str | None = None
     failure: str | None = None
 
@@ -48,9 +48,15 @@ class Row:
 
     @property
     def has_failed(self) -> bool:
-        """Whether jaxflash did not run, or someone's results differ from its own."""
-        differences = [measurement.difference or 0.0 for measurement in self.measurements.values()]
-        return self.measurements[OURS].seconds is None or not np.max(differences) <= _AGREEMENT
+        """Whether jaxflash is at fault: it did not run, it disagrees with itself, or no peer bears it out.
+
+        A peer whose results are not finite has no say.
+        """
+        found = {name: one.difference for name, one in self.measurements.items() if one.difference is not None}
+        own = [difference for name, difference in found.items() if name not in PEERS]
+        peers = [difference for name, difference in found.items() if name in PEERS and math.isfinite(difference)]
+        is_consistent = all(difference <= _AGREEMENT for difference in own)
+        return self.measurements[OURS].seconds is None or not is_consistent or min(peers, default=0) > _AGREEMENT
 
     def teraflops(self, name: str) -> float | None:
         seconds = self.measurements[name].seconds
@@ -76,7 +82,8 @@ def _recorded_in(measurement: Measurement) -> Iterator[None]:
 def _chain(case: Case, passes: str) -> int:
     computing = workload.operations(case, passes) / _OPERATIONS_PER_SECOND
     reading = workload.least_bytes(case, passes) / _BYTES_PER_SECOND
-    return _CHAIN if machine.has_gpu() and max(computing, reading) < _SHORT_SECONDS else 1
+    is_short = machine.has_gpu() and max(computing, reading) < _SHORT_SECONDS
+    return _CHAIN if is_short and case.output_size == case.head_size else 1  # an output must fit as the next query
 
 
 def _differences(results: dict[str, jax.Array], expected: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -93,7 +100,7 @@ class _Race:
 
     def __init__(self, case: Case, passes: str, names: Sequence[str], implementation: str | None) -> None:
         self.row = Row(case, passes, _chain(case, passes), {name: Measurement() for name in names})
-        self._floats = workload.float_shapes(case)
+        self._shapes = workload.random_shapes(case)
         self._runners: dict[str, Runner] = {}
         self.compilations: list[Any] = [self._compile_comparison]
         for name in names:
@@ -106,8 +113,8 @@ class _Race:
         return contenders.differentiated(name, self.row.case) if self.row.passes == "both" else []
 
     def _compile_comparison(self) -> None:
-        self._compared = {"out": self._floats["query"]} | {
-            name: self._floats[name] for name in self._differentiated(CONTROL)
+        self._compared = {"out": self._shapes["d_out"]} | {
+            name: self._shapes[name] for name in self._differentiated(CONTROL)
         }
         self._differences = jax.jit(_differences).lower(self._compared, self._compared).compile()
 
@@ -117,7 +124,7 @@ class _Race:
             if name == "pytorch":
                 runner = TorchRunner(attend, self._differentiated(name))
             else:
-                shapes = self._floats | workload.integers(self.row.case)
+                shapes = self._shapes | workload.integers(self.row.case)
                 runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain)
             self.row.measurements[name].temporary_bytes = runner.temporary_bytes
             self._runners[name] = runner
@@ -127,22 +134,28 @@ class _Race:
         if "sinks" in inputs:  # the peers have none
             inputs = inputs | {"sinks": jax.device_put(np.full(inputs["sinks"].shape, -np.inf, np.float32))}
         ran: list[str] = []
+        first = None
         for name in filter(self._runners.__contains__, self.row.measurements):
             with _recorded_in(measurement := self.row.measurements[name]):
                 results = self._runners[name].results(inputs)
                 results = {result: results[result] for result in self._compared}
-                if not ran:
-                    expected = results
+                ran.append(name)
+                if not contenders.should_agree(name, self.row.case):
+                    continue
+                if first is None:
+                    first, expected = name, results
                 differences = jax.device_get(self._differences(results, expected))
                 worst = max(differences, key=lambda result: np.nan_to_num(differences[result], nan=np.inf))
                 measurement.difference = float(differences[worst])
-                ran.append(name)
-                if not measurement.difference <= _AGREEMENT:
-                    result = worst if worst == "out" else f"d_{worst}"
-                    measurement.failure = f"{result} differs from that of {ran[0]} by {measurement.difference:.2g}"
+                result = worst if worst == "out" else f"d_{worst}"
+                if not math.isfinite(measurement.difference):
+                    measurement.failure = f"{result} is not finite"
+                    first = None if name == first else first  # nothing can be compared with it
+                elif measurement.difference > _AGREEMENT:
+                    measurement.failure = f"{result} differs from that of {first} by {measurement.difference:.2g}"
         return ran
 
-    def run(self, inputs: Inputs, seconds: float) -> Row:
+    def run(self, inputs: Inputs, seconds: float, rest: float) -> Row:
         timers: dict[str, tuple[Timer, int]] = {}
         for name in self._compare(inputs):
             with _recorded_in(self.row.measurements[name]):
@@ -157,6 +170,7 @@ class _Race:
         while order and (rounds < _LEAST_ROUNDS or time.perf_counter() < end):
             for name in order:
                 timer, launches = timers[name]
+                time.sleep(rest)
                 with _recorded_in(self.row.measurements[name]):
                     samples[name].append(timer(launches))
             order, rounds = [*order[1:], order[0]], rounds + 1  # so that nobody always runs first
@@ -171,8 +185,12 @@ def measure(
     seconds: float,
     peers: Sequence[str] | None = None,
     implementation: str | None = None,
+    rest: float = 0.0,
 ) -> Iterator[Row]:
-    """Times each case in each of `passes` for about `seconds`. Everything is compiled before anything is timed."""
+    """Times each case in each of `passes` for about `seconds`, idling for `rest` seconds before each burst of calls.
+
+    Everything is compiled, side by side, before anything is timed.
+    """
     races: dict[Case, list[_Race]] = {}
     for case in cases:
         names = [OURS, *[CONTROL] * case.control, *(contenders.default_peers(case) if peers is None else peers)]
@@ -182,8 +200,8 @@ def measure(
     every_race = [race for of_case in races.values() for race in of_case]
     key = jax.random.key(0, impl="rbg")  # much quicker to compile than the default generator
 
-    def compile_draw(case: Case) -> Any:
-        return jax.jit(functools.partial(workload.draw_floats, case)).lower(key).compile()
+    def compile_inputs(case: Case) -> Any:
+        return jax.jit(functools.partial(workload.random_arrays, case)).lower(key).compile()
 
     with terminal.progress() as progress:
         pool = ThreadPoolExecutor(os.cpu_count())
@@ -191,9 +209,9 @@ def measure(
             # Backward passes take longest, so they start first.
             ordered = sorted(every_race, key=lambda race: race.row.passes != "both")
             jobs = [pool.submit(compilation) for race in ordered for compilation in race.compilations]
-            draws = {case: pool.submit(compile_draw, case) for case in races}
+            makers = {case: pool.submit(compile_inputs, case) for case in races}
             for job in progress.track(
-                as_completed([*jobs, *draws.values()]), len(jobs) + len(draws), description="compiling"
+                as_completed([*jobs, *makers.values()]), len(jobs) + len(makers), description="compiling"
             ):
                 job.result()
         finally:
@@ -201,9 +219,9 @@ def measure(
 
         task = progress.add_task("", total=len(every_race))
         for case, of_case in races.items():
-            inputs = draws[case].result()(key) | jax.device_put(workload.integers(case))
+            inputs = makers[case].result()(key) | jax.device_put(workload.integers(case))
             for race in of_case:
                 progress.update(task, description=f"timing {case.name}, {race.row.passes}")
-                yield race.run(inputs, seconds)
+                yield race.run(inputs, seconds, rest)
                 progress.advance(task)
             del inputs

@@ -11,6 +11,7 @@ from typing import Any
 from rich.text import Text
 
 from jaxflash.cli import machine, terminal
+from jaxflash.cli.bench import summary
 from jaxflash.cli.bench.contenders import CONTROL, OURS
 from jaxflash.cli.bench.measuring import Measurement, Row
 
@@ -45,6 +46,19 @@ def _peer_cells(row: Row, name: str) -> list[Text | str]:
     return [_milliseconds(row.measurements[name]), _ratio(row.speedup(name)), _megabytes(row.measurements[name])]
 
 
+def _show_draws(rows: Sequence[Row]) -> None:
+    console = terminal.console()
+    console.print()
+    for case in dict.fromkeys(row.case for row in rows if row.case.draw):
+        console.print(f"{case.name:10} {case}", style="dim")
+    table = terminal.table("draw", "passes", "over", "rows", "lowest ratio", "in", "geometric mean")
+    for one in summary.summarize(rows):
+        lowest, mean = _ratio(one.lowest), _ratio(one.geometric_mean)
+        table.add_row(one.draw, one.passes, one.over, str(one.rows), lowest, one.lowest_case, mean)
+    if table.rows:
+        console.print("", table)
+
+
 def show(rows: Sequence[Row]) -> None:
     if not rows:
         return
@@ -74,6 +88,8 @@ def show(rows: Sequence[Row]) -> None:
                 failures.setdefault((name, measurement.failure), []).append(f"{row.case.name} {row.passes}")
     for (name, failure), places in failures.items():
         console.print(f"{name} on {', '.join(places)}: {failure}", style="red", soft_wrap=True)
+    if any(row.case.draw for row in rows):
+        _show_draws(rows)
 
 
 def _record(row: Row) -> dict[str, Any]:
@@ -89,7 +105,8 @@ def _record(row: Row) -> dict[str, Any]:
 
 def write_json(rows: Sequence[Row], path: Path) -> None:
     results = {"device": machine.device_name(), "versions": machine.versions(), "rows": list(map(_record, rows))}
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    draws = [one._asdict() for one in summary.summarize(rows)]
+    path.write_text(json.dumps(results | {"draws": draws}, indent=1) + "\n")
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:

@@ -24,10 +24,15 @@ def masking(case: Case) -> dict[str, Any]:
     return {"is_causal": case.causal, "local_window_size": (case.window - 1, 0) if case.window else None}
 
 
-def float_shapes(case: Case) -> Inputs:
+def random_shapes(case: Case) -> Inputs:
+    """The inputs that `random_arrays` makes."""
     query = jax.ShapeDtypeStruct((case.batch, case.queries, case.heads, case.head_size), jnp.dtype(case.dtype))
     key = jax.ShapeDtypeStruct((case.batch, case.tokens, case.kv_heads, case.head_size), query.dtype)
-    shapes = {"query": query, "key": key, "value": key, "d_out": query}
+    value, d_out = (jax.ShapeDtypeStruct((*like.shape[:3], case.output_size), like.dtype) for like in (key, query))
+    shapes = {"query": query, "key": key, "value": value, "d_out": d_out}
+    if case.mask:
+        rows = case.queries if case.mask == "pairs" else 1
+        shapes["mask"] = jax.ShapeDtypeStruct((case.batch, 1, rows, case.tokens), bool)
     if case.bias:
         shapes["bias"] = jax.ShapeDtypeStruct((1, case.heads, case.queries, case.tokens), query.dtype)
     if case.sinks:
@@ -35,13 +40,18 @@ def float_shapes(case: Case) -> Inputs:
     return shapes
 
 
-def draw_floats(case: Case, key: jax.Array) -> Inputs:
+def random_arrays(case: Case, key: jax.Array) -> Inputs:
     """Gaussian inputs. They are drawn as float32, since 16-bit draws take few distinct values."""
-    shapes = float_shapes(case)
-    return {
-        name: jax.random.normal(subkey, shape.shape).astype(shape.dtype)
-        for (name, shape), subkey in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True)
-    }
+    shapes, arrays = random_shapes(case), {}
+    for (name, shape), subkey in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
+        normal = jax.random.normal(subkey, shape.shape)
+        # A mask hides a sixth of the keys, but never the first: libraries differ on rows that see nothing.
+        arrays[name] = (normal > -1).at[..., 0].set(True) if name == "mask" else normal.astype(shape.dtype)
+    return arrays
+
+
+def alibi_slopes(case: Case) -> np.ndarray:
+    return 2 ** (-8 * np.arange(1, case.heads + 1, dtype=np.float32) / case.heads)
 
 
 def integers(case: Case) -> Inputs:
@@ -57,6 +67,8 @@ def integers(case: Case) -> Inputs:
         }
     if case.varlen:
         arrays["starts"] = np.arange(case.batch + 1) * case.tokens
+    if case.dropout:
+        arrays["seed"] = np.array(0)
     if case.decode:
         arrays["lengths"] = np.full(case.batch, case.tokens)
     if case.page_size:
@@ -75,13 +87,14 @@ def _keys_seen(case: Case) -> np.ndarray:
 
 
 def operations(case: Case, passes: str) -> float:
-    """4 x head size for each visible pair and head, and 3.5 times that with the backward pass."""
-    forward = 4.0 * case.head_size * case.batch * case.heads * int(_keys_seen(case).sum())
+    """2 x (D + Dv) for each pair and head that is visible before `mask`; 3.5 times that with the backward pass."""
+    forward = 2.0 * (case.head_size + case.output_size) * case.batch * case.heads * int(_keys_seen(case).sum())
     return forward if passes == "forward" else 3.5 * forward
 
 
 def least_bytes(case: Case, passes: str) -> int:
     """What any kernel must read and write."""
     keys = int(_keys_seen(case)[0]) if case.decode else case.tokens
-    rows = 2 * case.batch * (case.queries * case.heads + keys * case.kv_heads)
-    return rows * case.head_size * jnp.dtype(case.dtype).itemsize * (1 if passes == "forward" else 3)
+    row_bytes = (case.head_size + case.output_size) * jnp.dtype(case.dtype).itemsize
+    rows = case.batch * (case.queries * case.heads + keys * case.kv_heads)
+    return rows * row_bytes * (1 if passes == "forward" else 3)
