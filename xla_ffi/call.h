@@ -10,14 +10,13 @@
 #include <stdexcept>
 #include <string>
 
+#include "abi.h"
 #include "problem.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxflash {
 
 namespace ffi = xla::ffi;
-
-inline constexpr int64_t kAbi = 1;
 
 template <typename T>
 T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
@@ -44,48 +43,34 @@ class Call {
   Call(const ffi::RemainingArgs& arguments, const ffi::RemainingRets& results, const ffi::Dictionary& attributes)
       : attributes_(attributes) {
     if (Integer("abi") != kAbi) throw std::invalid_argument("this program was compiled by another release");
-    const int64_t given = Integer("arguments"), wanted = Integer("results");
-    for (size_t slot = 0, next = 0; slot < arguments_.size(); ++slot)
-      if (given >> slot & 1) arguments_[slot] = arguments.get<ffi::AnyBuffer>(next++).value();
-    for (size_t slot = 0, next = 0; slot < results_.size(); ++slot)
-      if (wanted >> slot & 1) results_[slot] = *results.get<ffi::AnyBuffer>(next++).value();
+    size_t next = 0;
+    for (int32_t slot : Slots("arguments")) slots_.at(slot) = arguments.get<ffi::AnyBuffer>(next++).value();
+    next = 0;
+    for (int32_t slot : Slots("results")) slots_.at(slot) = *results.get<ffi::AnyBuffer>(next++).value();
   }
 
-  ForwardProblem Forward() const {
-    return {Common(results_[3]), Data<void>(results_[0]), Data<float>(results_[1]), Data<float>(results_[2])};
-  }
+  ForwardProblem Forward() const { return {Common(), Arrays<OutputArrays>()}; }
 
   BackwardProblem Backward() const {
-    BackwardProblem problem{Common(results_[6])};
-    problem.out = Data<void>(arguments_[kOut]);
-    problem.lse = Data<float>(arguments_[kLse]);
-    problem.row_max = Data<float>(arguments_[kRowMax]);
-    problem.d_out = Data<void>(arguments_[kDOut]);
-    problem.d_lse = Data<float>(arguments_[kDLse]);
-    problem.d_query = Data<void>(results_[0]);
-    problem.d_key = Data<void>(results_[1]);
-    problem.d_value = Data<void>(results_[2]);
-    problem.d_bias = Data<void>(results_[3]);
-    if (results_[3]) problem.d_bias_dtype = TypeOf(*results_[3]);
-    problem.d_sinks = Data<float>(results_[4]);
-    problem.d_scales = Data<float>(results_[5]);
-    return problem;
+    const Slot& d_bias = slots_[slot::d_bias];
+    return {Common(), Arrays<OutputArrays>(), Arrays<CotangentArrays>(), Arrays<GradientArrays>(),
+            d_bias ? TypeOf(*d_bias) : DType::kFloat32};
   }
 
  private:
   using Slot = std::optional<ffi::AnyBuffer>;
 
-  // The fields of Operands, Outputs and Cotangents, in order.
-  // clang-format off
-  enum Argument {
-    kQuery, kKey, kValue, kBias, kMask, kSinks, kAlibiSlopes, kScale, kDropoutSeeds, kQueryLengths, kKeyLengths,
-    kOffsets, kQuerySegments, kKeySegments, kPageTable, kOut, kLse, kRowMax, kDOut, kDLse, kArguments
-  };
-  // clang-format on
+  ffi::Span<const int32_t> Slots(std::string_view name) const {
+    return Attribute<ffi::Span<const int32_t>>(attributes_, name);
+  }
 
-  template <typename T>
-  static T* Data(const Slot& slot) {
-    return slot ? static_cast<T*>(slot->untyped_data()) : nullptr;
+  void* Data(int slot) const { return slots_[slot] ? slots_[slot]->untyped_data() : nullptr; }
+
+  template <typename Group>
+  Group Arrays() const {
+    Group group{};
+    ForEach(group, [&]<typename T>(T*& array, int slot) { array = static_cast<T*>(Data(slot)); });
+    return group;
   }
 
   static DType TypeOf(const ffi::AnyBuffer& buffer) {
@@ -98,6 +83,8 @@ class Call {
         return DType::kFloat32;
       case ffi::PRED:
         return DType::kBool;
+      case ffi::S32:
+        return DType::kInt32;
       default:
         throw std::invalid_argument("an array has an unsupported dtype");
     }
@@ -111,12 +98,15 @@ class Call {
     return attributes_.contains("partitioned") ? shape[axis] * shape[Integer("batch_rank") + 1 + axis] : shape[axis];
   }
 
-  // The array's last two axes are queries and keys, and whatever else is not batch is heads.
-  Broadcast Layout(const Slot& slot, const Problem& problem) const {
+  // The array's last `inner_axes` are queries and keys, or keys alone. Whatever else is not batch is heads.
+  Broadcast Layout(const Slot& slot, int inner_axes, const Problem& problem) const {
     if (!slot) return {};
     const auto shape = slot->dimensions();
     const int64_t rank = shape.size(), batch_rank = Integer("batch_rank");
-    int64_t heads = slot->element_count() / (shape[rank - 1] * shape[rank - 2]);
+    Broadcast layout;
+    layout.rows = inner_axes == 2 ? shape[rank - 2] : 1;
+    layout.columns = shape[rank - 1];
+    int64_t heads = slot->element_count() / (layout.rows * layout.columns);
     for (int64_t axis = 0; axis < batch_rank; ++axis) heads /= BatchSize(slot, axis);
 
     int64_t dense = 1;
@@ -125,12 +115,11 @@ class Call {
       dense *= size;
       return step;
     };
-    Broadcast layout;
-    layout.key_stride = stride(shape[rank - 1], problem.keys);
-    layout.query_stride = stride(shape[rank - 2], problem.queries);
+    layout.key_stride = stride(layout.columns, layout.columns);
+    layout.query_stride = stride(layout.rows, layout.rows);
     layout.head_stride = stride(heads, problem.heads);
     for (int64_t axis = batch_rank - 1; axis >= 0; --axis) {
-      const int64_t full = BatchSize(arguments_[kQuery], axis), step = stride(BatchSize(slot, axis), full);
+      const int64_t full = BatchSize(slots_[slot::query], axis), step = stride(BatchSize(slot, axis), full);
       auto& axes = layout.batch_axes;
       if (full == 1) continue;
       if (!axes.empty() && axes.back().size * axes.back().stride == step) {
@@ -144,11 +133,11 @@ class Call {
     return layout;
   }
 
-  Problem Common(const Slot& scratch) const {
-    const ffi::AnyBuffer& query = *arguments_[kQuery];
-    Problem p{};
+  Problem Common() const {
+    const ffi::AnyBuffer& query = *slots_[slot::query];
+    Problem p{Arrays<OperandArrays>()};
     p.batch = 1;
-    for (int64_t axis = Integer("batch_rank") - 1; axis >= 0; --axis) p.batch *= BatchSize(arguments_[kQuery], axis);
+    for (int64_t axis = Integer("batch_rank") - 1; axis >= 0; --axis) p.batch *= BatchSize(slots_[slot::query], axis);
     p.queries = Integer("queries");
     p.keys = Integer("keys");
     p.head_size = Integer("head_size");
@@ -157,46 +146,23 @@ class Call {
     p.kv_heads = p.heads / Integer("group");
     p.dtype = TypeOf(query);
 
-    p.scale = Attribute<float>(attributes_, "scale");
-    p.softcap = Attribute<float>(attributes_, "softcap");
-    p.left = Integer("left");
-    p.right = Integer("right");
-    p.offset = Integer("offset");
-    p.dropout_threshold = Integer("dropout_threshold");
-    p.keep_scale = Attribute<float>(attributes_, "keep_scale");
-    p.reproducible = Integer("reproducible");
-
-    p.query = query.untyped_data();
-    p.key = Data<void>(arguments_[kKey]);
-    p.value = Data<void>(arguments_[kValue]);
-    p.bias = Data<void>(arguments_[kBias]);
-    p.mask = Data<uint8_t>(arguments_[kMask]);
-    p.bias_layout = Layout(arguments_[kBias], p);
-    p.mask_layout = Layout(arguments_[kMask], p);
-    p.sinks = Data<float>(arguments_[kSinks]);
-    p.alibi_slopes = Data<float>(arguments_[kAlibiSlopes]);
-    p.scales = Data<float>(arguments_[kScale]);
-    p.dropout_seeds = Data<uint32_t>(arguments_[kDropoutSeeds]);
-    p.query_lengths = Data<int32_t>(arguments_[kQueryLengths]);
-    p.key_lengths = Data<int32_t>(arguments_[kKeyLengths]);
-    p.offsets = Data<int32_t>(arguments_[kOffsets]);
-    p.offset_per_query = p.offsets && arguments_[kOffsets]->dimensions().back() > 1;
-    p.query_segments = Data<int32_t>(arguments_[kQuerySegments]);
-    p.key_segments = Data<int32_t>(arguments_[kKeySegments]);
-
-    if ((p.page_table = Data<int32_t>(arguments_[kPageTable]))) {
-      p.page_size = Integer("page_size");
+    ForEach(static_cast<StaticOptions&>(p), [&]<typename T>(T& option, const char* name) {
+      option = Attribute<std::conditional_t<std::is_same_v<T, float>, float, int64_t>>(attributes_, name);
+    });
+    ForEachLayout(p,
+                  [&](Broadcast& layout, int slot, int inner_axes) { layout = Layout(slots_[slot], inner_axes, p); });
+    p.offset_per_query = p.offsets && slots_[slot::offsets]->dimensions().back() > 1;
+    if (p.page_table) {
       p.pages = p.keys / p.page_size;
-      p.keys = arguments_[kPageTable]->dimensions().back() * p.page_size;
+      p.keys = slots_[slot::page_table]->dimensions().back() * p.page_size;
     }
-    p.scratch = Data<void>(scratch);
-    p.scratch_bytes = scratch ? scratch->size_bytes() : 0;
+    p.scratch = Data(slot::scratch);
+    p.scratch_bytes = p.scratch ? slots_[slot::scratch]->size_bytes() : 0;
     return p;
   }
 
   const ffi::Dictionary& attributes_;
-  std::array<Slot, kArguments> arguments_;
-  std::array<Slot, 7> results_;  // the fields of Outputs or of Gradients, then the scratch
+  std::array<Slot, slot::scratch + 1> slots_;
 };
 
 }  // namespace jaxflash

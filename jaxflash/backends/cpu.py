@@ -1,7 +1,6 @@
 """The CPU backend: tiled, vectorised kernels on XLA's thread pool. Their source is in xla_ffi/cpu."""
 
 import functools
-import importlib
 import os
 from types import ModuleType
 from typing import Any
@@ -9,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from jaxflash.backends import ffi
+from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 
 _MAX_THREADS = 1024
 
 
 @functools.cache
 def _extension() -> ModuleType:
-    extension = importlib.import_module("jaxflash.backends._cpu_ffi")
-    ffi.register(extension.handlers(), "cpu")
-    return extension
+    return ffi.load("_cpu_ffi", "cpu")
 
 
 def instruction_sets() -> list[str]:

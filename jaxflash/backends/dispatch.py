@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflash.backends import reference
 from jaxflash.backends.protocol import Backend
-from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted
+from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted, features
 
 ASCEND_PLATFORM = "jaxflash_ascend"
 DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", ASCEND_PLATFORM: "ascend"}
@@ -79,8 +79,10 @@ def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> B
         if array.shape[-1] > MAX_HEAD_SIZE:
             return f"the head size of {argument} is {array.shape[-1]}, and kernels take at most {MAX_HEAD_SIZE}"
     try:
-        backend = cast(Backend, importlib.import_module(f"jaxflash.backends.{IMPLEMENTATIONS[name].module}"))
-        refusal = backend.refusal
+        module = importlib.import_module(f"jaxflash.backends.{IMPLEMENTATIONS[name].module}")
+        serves, refusal = module.SERVES, module.refusal
     except Exception as error:  # A backend's libraries can fail to load in any way.
         return f"it failed to load ({type(error).__name__}: {error})"
-    return refusal(spec, operands, wanted) or backend
+    if lacking := [public for feature, public in features(spec, operands, wanted).items() if feature not in serves]:
+        return f"it does not offer {', nor '.join(dict.fromkeys(lacking))}"
+    return refusal(spec, operands, wanted) or cast(Backend, module)

@@ -1,8 +1,18 @@
-"""What a backend provides. Each is a module or an object with these four functions."""
+"""What a backend provides. Each is a module or an object with these four functions, and the set `SERVES`.
+
+`SERVES` names the fields of `core.spec` that the backend implements, and `d_bias` and so on for their gradients.
+`dispatch` refuses a call that uses any other, before it asks `refusal`. The reference serves everything.
+"""
 
 from typing import Protocol
 
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+# What nearly every backend serves. A new option never joins these: each backend names it once it has the arithmetic.
+BASICS = frozenset(
+    {"left", "right", "offset", "offsets", "highest_precision", "reproducible", "bias", "mask", "sinks", "scale"}
+    | {"query_lengths", "key_lengths", "query_segments", "key_segments", "d_sinks", "d_scale"}
+)
 
 
 class Backend(Protocol):

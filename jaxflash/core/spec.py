@@ -1,16 +1,21 @@
 """One attention call as backends see it: a frozen description, and arrays in one canonical form.
 
-Shapes below write the batch axes as `*B`. There is at least one, and every array has all of them. `*b`, `n`, `t` and
-`s` are axes that may have size 1 instead of their full size.
+The annotations below are the table from which vmap, sharding, result shapes, refusals, the FFI's arguments and
+xla_ffi/table.h follow. `core.table` explains its columns. Every array has all the batch axes, and there is at least
+one. After changing a row, run `python -m jaxflash.backends.ffi` and rebuild.
 """
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxflash.core import dropout
+from jaxflash.core.expressions import MaskMod, ScoreMod
+from jaxflash.core.table import Option, Row, Scalar, rows_of
 
 # Together these keep `position + window` inside an int32.
 MAX_TOKENS = 2**28
@@ -19,12 +24,20 @@ MAX_WINDOW = 2**30
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 2**16 - 1
 MAX_ROWS = 2**31 - 1  # batch entries x tokens x heads, of any one array
+MAX_TAIL = 16  # arrays in a field that is a tuple
 
 # An array, or a `jax.ShapeDtypeStruct` where a backend is only asked what it would do.
 ArrayOrShape = Any
+# A tuple of those, of any length.
+Tail = Any
 
 
-@dataclass(frozen=True)
+_SIDE = Scalar("int", lambda side: MAX_WINDOW if side is None else side)
+_THRESHOLD = Scalar("unsigned", dropout.threshold, "dropout_threshold")
+_KEEP_SCALE = Scalar("float", lambda rate: 1 / (1 - rate), "keep_scale")
+
+
+@dataclasses.dataclass(frozen=True)
 class Spec:
     """The static options. Sizes are not among them, because vmap and partitioning change those.
 
@@ -32,15 +45,17 @@ class Spec:
     Causality is `right == 0`, and bottom-right alignment is part of the offsets.
     """
 
-    scale: float = 1.0  # multiplied by `Operands.scale` where that is present
-    left: int | None = None
-    right: int | None = None
-    offset: int = 0
-    softcap: float | None = None
-    dropout_rate: float = 0.0
-    highest_precision: bool = False  # concerns float32 only
-    reproducible: bool = False
-    page_size: int | None = None  # set together with `Operands.page_table`
+    scale: Annotated[float, Option(None, Scalar("float"))] = 1.0  # multiplied by `Operands.scale` where that is present
+    left: Annotated[int | None, Option("local_window_size", _SIDE)] = None
+    right: Annotated[int | None, Option("is_causal or local_window_size", _SIDE)] = None
+    offset: Annotated[int, Option("query_offset or align", Scalar("int"))] = 0
+    softcap: Annotated[float | None, Option("softcap", Scalar("float"))] = None
+    dropout_rate: Annotated[float, Option("dropout_rate", _THRESHOLD, _KEEP_SCALE)] = 0.0
+    highest_precision: Annotated[bool, Option('precision="highest"')] = False  # concerns float32 only
+    reproducible: Annotated[bool, Option("reproducible", Scalar("bool"))] = False
+    page_size: Annotated[int | None, Option(None, Scalar("int"))] = None  # set together with `Operands.page_table`
+    score_mod: Annotated[ScoreMod | None, Option("score_mod")] = None
+    mask_mod: Annotated[MaskMod | None, Option("mask_mod")] = None
     implementation: str | None = None  # the one that the caller forced
     residuals: bool = True  # whether anything reads `Outputs.lse`
     devices: int = 1  # how many devices XLA may split the call over; set while lowering, read by `backends.ffi`
@@ -50,41 +65,69 @@ class Spec:
 class Operands(NamedTuple):
     """The arrays of a call. Integers may hold any value: a backend clamps lengths, offsets and page numbers."""
 
-    query: ArrayOrShape  # [*B, T, N, D]
-    key: ArrayOrShape  # [*B, S, K, D]; when paged, the pool [*1, pages * page_size, K, D]
-    value: ArrayOrShape  # [*B, S, K, Dv]; when paged, like the key
-    bias: ArrayOrShape | None = None  # bfloat16, float16 or float32 [*b, n, t, s]
-    mask: ArrayOrShape | None = None  # bool [*b, n, t, s]
-    sinks: ArrayOrShape | None = None  # float32 [*B, N]
-    alibi_slopes: ArrayOrShape | None = None  # float32 [*B, N]
-    scale: ArrayOrShape | None = None  # float32 [*B, N]; any sign, zero included
-    dropout_seeds: ArrayOrShape | None = None  # uint32 [*B, N, 4]: see `jaxflash.core.dropout`
-    query_lengths: ArrayOrShape | None = None  # int32 [*B]
-    key_lengths: ArrayOrShape | None = None  # int32 [*B]
-    offsets: ArrayOrShape | None = None  # int32 [*B, t]; one per query only together with segments
-    query_segments: ArrayOrShape | None = None  # int32 [*B, T]
-    key_segments: ArrayOrShape | None = None  # int32 [*B, S]; present together with `query_segments`
-    page_table: ArrayOrShape | None = None  # int32 [*B, M], which makes S = M * page_size
+    query: Annotated[ArrayOrShape, Row("*B T N D", "element", differentiable=True)]
+    # When paged, these two are pools [*1, pages * page_size, K, size].
+    key: Annotated[ArrayOrShape, Row("*B S K D", "element", differentiable=True)]
+    value: Annotated[ArrayOrShape, Row("*B S K Dv", "element", differentiable=True)]
+    # bfloat16, float16 or float32.
+    bias: Annotated[ArrayOrShape | None, Row("*b n t s", "any", "the bias", differentiable=True)] = None
+    mask: Annotated[ArrayOrShape | None, Row("*b n t s", "bool", "mask")] = None
+    sinks: Annotated[ArrayOrShape | None, Row("*B N", "float32", "sinks", differentiable=True)] = None
+    alibi_slopes: Annotated[ArrayOrShape | None, Row("*B N", "float32", "alibi_slopes")] = None
+    # Of any sign, zero included.
+    scale: Annotated[
+        ArrayOrShape | None, Row("*B N", "float32", "a traced scale", differentiable=True, native_name="scales")
+    ] = None
+    # See `core.dropout`.
+    dropout_seeds: Annotated[ArrayOrShape | None, Row("*B N 4", "uint32", "dropout_rate")] = None
+    query_lengths: Annotated[ArrayOrShape | None, Row("*B", "int32", "query_seq_lengths")] = None
+    key_lengths: Annotated[ArrayOrShape | None, Row("*B", "int32", "key_value_seq_lengths")] = None
+    # One for each query only together with segments.
+    offsets: Annotated[ArrayOrShape | None, Row("*B t", "int32", "query_offset or align")] = None
+    # Present together.
+    query_segments: Annotated[ArrayOrShape | None, Row("*B T", "int32", "segment_ids")] = None
+    key_segments: Annotated[ArrayOrShape | None, Row("*B S", "int32", "segment_ids")] = None
+    # It makes S = M * page_size.
+    page_table: Annotated[ArrayOrShape | None, Row("*B M", "int32", "paged_attention")] = None
+    # What `score_mod` and `mask_mod` read: each float32 or int32, with a length of its own.
+    captured: Annotated[Tail, Row("*b n m", "any", "score_mod or mask_mod", differentiable=True, is_tail=True)] = ()
+
+    def replacing(self, arrays: "Gradients") -> "Operands":
+        """With these arrays in the places of the operands that they are named after, wherever there is one."""
+        present = {name: new for name, new in arrays._asdict().items() if jax.tree.leaves(new)}
+        old = {name: getattr(self, name) for name in present}
+        merged = jax.tree.map(lambda new, old: old if new is None else new, present, old, is_leaf=lambda x: x is None)
+        return self._replace(**merged)
 
 
 class Outputs(NamedTuple):
-    """What the forward pass gives. Without `Spec.residuals`, only `out`.
+    """What the forward pass gives. Results in float32 are float64 where the query is.
 
     Beside a hugely negative bias, one float32 L would lose the log of the sum. So with a bias L comes in two parts,
     `L = row_max + lse`, and the backward pass takes `P = exp((score - row_max) - lse)`. `row_max` is always finite.
     """
 
-    out: jax.Array  # [*B, T, N, Dv]
-    lse: jax.Array | None = None  # float32 [*B, T, N]
-    row_max: jax.Array | None = None  # float32 [*B, T, N], present exactly when there is a bias
+    out: Annotated[jax.Array, Row("*B T N Dv", "element")]
+    lse: Annotated[jax.Array | None, Row("*B T N", "float32", asked_by="residuals")] = None
+    row_max: Annotated[jax.Array | None, Row("*B T N", "float32", asked_by="residuals")] = None
+
+    @classmethod
+    def names(cls, spec: Spec, operands: Operands) -> list[str]:
+        """Those that a call has."""
+        asked = [name for name, row in OUTPUTS.items() if row.asked_by is None or getattr(spec, row.asked_by)]
+        return [name for name in asked if name != "row_max" or has_row_max(spec, operands)]
 
     @classmethod
     def shapes(cls, spec: Spec, operands: Operands) -> "Outputs":
         """Those that a kernel writes."""
-        rows = jax.ShapeDtypeStruct(operands.query.shape[:-1], jnp.float32)
-        out = jax.ShapeDtypeStruct((*rows.shape, operands.value.shape[-1]), operands.query.dtype)
-        shapes: list[Any] = [out, rows, None if operands.bias is None else rows] if spec.residuals else [out]
-        return cls(*shapes)
+        query = operands.query
+        sizes = (*query.shape[:-1], operands.value.shape[-1])
+        dtypes = {"element": query.dtype, "float32": wide_dtype(query.dtype)}
+        shapes: dict[str, Any] = {
+            name: jax.ShapeDtypeStruct(along_output(name, sizes), dtypes[OUTPUTS[name].dtype])
+            for name in cls.names(spec, operands)
+        }
+        return cls(**shapes)
 
 
 class Cotangents(NamedTuple):
@@ -93,7 +136,7 @@ class Cotangents(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """Which gradients the caller reads."""
+    """Which gradients the caller reads. A tail has a flag for each of its arrays, or is empty if none is wanted."""
 
     query: bool = True
     key: bool = True
@@ -101,6 +144,25 @@ class Wanted(NamedTuple):
     bias: bool = False
     sinks: bool = False
     scale: bool = False
+    captured: tuple[bool, ...] = ()
+
+    @classmethod
+    def where(cls, is_wanted: Callable[[Any], bool], tree: Any) -> "Wanted":
+        """Asks about each entry of operands, gradients or flags, in order. Absent ones are asked about too."""
+
+        def of_field(name: str) -> Any:
+            if not OPERANDS[name].is_tail:
+                return is_wanted(getattr(tree, name))
+            flags = tuple(map(is_wanted, getattr(tree, name)))
+            return flags if any(flags) else ()
+
+        return cls(*map(of_field, cls._fields))
+
+    def select(self, arrays: "Operands | Gradients") -> "Gradients":
+        """The wanted ones among operands or gradients."""
+        flags = {name: flag for name, flag in self._asdict().items() if flag}
+        present = {name: getattr(arrays, name) for name in flags}
+        return Gradients(**jax.tree.map(lambda flag, array: array if flag else None, flags, present))
 
 
 class Gradients(NamedTuple):
@@ -112,14 +174,38 @@ class Gradients(NamedTuple):
     bias: jax.Array | None = None
     sinks: jax.Array | None = None
     scale: jax.Array | None = None
+    captured: Tail = ()
 
 
-# Where the heads lie in each field of the tuples above that has any.
-HEAD_AXES = {
-    **dict.fromkeys(("sinks", "alibi_slopes", "scale", "lse", "row_max"), -1),
-    **dict.fromkeys(("query", "key", "value", "out", "dropout_seeds"), -2),
-    **dict.fromkeys(("bias", "mask"), -3),
-}
+OPTIONS: dict[str, Option] = rows_of(Spec)
+OPERANDS: dict[str, Row] = rows_of(Operands)
+OUTPUTS: dict[str, Row] = rows_of(Outputs)
+# Where the heads lie in each array that has any. Cotangents and gradients go by the names of what they belong to.
+HEAD_AXES = {name: row.head_axis for name, row in (OPERANDS | OUTPUTS).items() if row.head_axis is not None}
+
+assert Wanted._fields == Gradients._fields == tuple(name for name, row in OPERANDS.items() if row.differentiable)
+
+
+def has_row_max(spec: Spec, operands: Operands) -> bool:
+    """Whether L comes in two parts."""
+    return operands.bias is not None
+
+
+def along_output(name: str, of_out: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Given something for each axis of `out`, such as its size, the same for another result."""
+    by_axis = dict(zip(("T", "N", "Dv"), of_out[-3:], strict=True))
+    return (*of_out[:-3], *(by_axis[axis] for axis in OUTPUTS[name].axes.split()[1:]))
+
+
+def features(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> dict[str, str]:
+    """What a call uses that a backend might not serve: each field's name (`d_bias` for a gradient) and public name."""
+    defaults = Spec()
+    used = {name: row.public for name, row in OPTIONS.items() if getattr(spec, name) != getattr(defaults, name)}
+    used |= {name: row.public for name, row in OPERANDS.items() if jax.tree.leaves(getattr(operands, name))}
+    for name, flag in wanted._asdict().items() if wanted else ():
+        if flag and OPERANDS[name].public:
+            used[f"d_{name}"] = f"a gradient for {OPERANDS[name].public}"
+    return {name: public for name, public in used.items() if public is not None}
 
 
 def wide_dtype(dtype: Any) -> np.dtype:
@@ -134,4 +220,8 @@ def total_offsets(spec: Spec, offsets: jax.Array) -> jax.Array:
 
 def map_fields(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Like `jax.tree.map` over the tuples above, with each array's field name as a first argument."""
-    return jax.tree.map_with_path(lambda path, *arrays: function(path[-1].name, *arrays), tree, *others)
+
+    def named(path: Any, *arrays: Any) -> Any:
+        return function(next(key.name for key in reversed(path) if hasattr(key, "name")), *arrays)
+
+    return jax.tree.map_with_path(named, tree, *others)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -36,17 +37,23 @@ def _result(spec: Spec, outputs: Outputs) -> Result:
     return outputs.out, outputs.lse if outputs.row_max is None else outputs.row_max + outputs.lse
 
 
-def _as_shape(wanted: Wanted) -> jax.Array:
-    """An empty array whose shape says which gradients are wanted.
+def _as_shape(primals: Operands) -> jax.Array:
+    """An empty array whose shape says which operands are differentiated.
 
     The residuals' tree must not say so. Calls of one shape share a traced rule, for which JAX keeps the residuals'
     shapes of each pattern of differentiated inputs, but only the last pattern's tree.
     """
-    return jnp.zeros((0, sum(is_wanted << bit for bit, is_wanted in enumerate(wanted))))
+    leaves = jax.tree.leaves(_differentiable(primals), is_leaf=lambda node: hasattr(node, "perturbed"))
+    return jnp.zeros((0, sum(leaf.perturbed << bit for bit, leaf in enumerate(leaves))))
 
 
-def _from_shape(marker: jax.Array) -> Wanted:
-    return Wanted(*(bool(marker.shape[-1] >> bit & 1) for bit in range(len(Wanted._fields))))
+def _from_shape(marker: jax.Array, operands: Operands) -> Wanted:
+    bits = (bool(marker.shape[-1] >> bit & 1) for bit in itertools.count())
+    return Wanted.where(lambda array: array is not None and next(bits), operands)
+
+
+def _differentiable(operands: Operands) -> list[Any]:
+    return [getattr(operands, name) for name in Wanted._fields]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -55,23 +62,22 @@ def _attend(spec: Spec, operands: Operands) -> Result:
 
 
 def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
-    wanted = Wanted(*(getattr(getattr(primals, name), "perturbed", False) for name in Wanted._fields))
-    operands = custom_vjp_primal_tree_values(primals)
-    outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, wanted)
+    operands, marker = custom_vjp_primal_tree_values(primals), _as_shape(primals)
+    outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, _from_shape(marker, operands))
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
-    return _result(spec, outputs), (operands, outputs, _as_shape(wanted))
+    return _result(spec, outputs), (operands, outputs, marker)
 
 
 def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, outputs, marker = saved
     d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
-    wanted = _from_shape(marker)
+    wanted = _from_shape(marker, operands)
     if d_out is None:
         wanted = wanted._replace(value=False)
     gradients = primitives.backward(
         spec, operands, outputs, Cotangents(jnp.zeros_like(outputs.out) if d_out is None else d_out, d_lse), wanted
     )
-    return (Operands(**gradients._asdict()),)
+    return (jax.tree.map(lambda _: None, operands).replacing(gradients),)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)

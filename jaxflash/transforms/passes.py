@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jaxflash.backends import reference
 from jaxflash.backends.protocol import Backend
 from jaxflash.core import meshes
-from jaxflash.core.spec import Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
+from jaxflash.core.spec import Operands, Outputs, Spec, Wanted, along_output, map_fields
 
 # Each takes the leaves of `(operands,)` or `(operands, outputs, cotangents)`, with that tree and a `Pass` as
 # parameters, and returns the leaves of its `Outputs` or `Gradients`. `primitives` gives them their rules.
@@ -21,11 +21,6 @@ class Pass(NamedTuple):
     spec: Spec
     wanted: Wanted | None = None
     is_backward: bool = False
-
-    @property
-    def sums_bias(self) -> bool:
-        """Whether it gives the gradient of the bias, which is a sum over the axes that the bias broadcasts on."""
-        return self.is_backward and self.wanted is not None and self.wanted.bias
 
     @property
     def primitive(self) -> Primitive:
@@ -45,12 +40,9 @@ class Pass(NamedTuple):
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             if not self.is_backward:
                 outputs = backend.forward(self.spec, operands)
-                return outputs if self.spec.residuals else Outputs(outputs.out)
+                return Outputs(**{name: getattr(outputs, name) for name in Outputs.names(self.spec, operands)})
             assert self.wanted is not None
-            gradients = backend.backward(self.spec, operands, saved[0], saved[1], self.wanted)
-        return Gradients(
-            *(gradient if wanted else None for gradient, wanted in zip(gradients, self.wanted, strict=True))
-        )
+            return self.wanted.select(backend.backward(self.spec, operands, saved[0], saved[1], self.wanted))
 
     def run_reference(self, *arguments: Any) -> Any:
         """Like `run`, in plain jnp that JAX can differentiate, and that XLA shards even on an explicit mesh."""
@@ -66,12 +58,12 @@ class Pass(NamedTuple):
         """The abstract values of its results, given those of the operands."""
         if self.is_backward:
             assert self.wanted is not None
-            names = [name for name, is_wanted in self.wanted._asdict().items() if is_wanted]
-            return Gradients(**{name: getattr(operands, name).update(weak_type=False) for name in names})
+            return jax.tree.map(lambda aval: aval.update(weak_type=False), self.wanted.select(operands))
         query = operands.query
-        sharding = query.sharding.update(spec=jax.P(*query.sharding.spec[: query.ndim - 1]))
-        out = query.update(shape=(*query.shape[:-1], operands.value.shape[-1]), weak_type=False, sharding=sharding)
-        if not self.spec.residuals:
-            return Outputs(out)
-        rows = out.update(shape=out.shape[:-1], dtype=wide_dtype(out.dtype), sharding=sharding)
-        return Outputs(out, rows, None if operands.bias is None else rows)
+        splits = (*query.sharding.spec, *(None,) * query.ndim)[: query.ndim - 1]
+
+        def like_query(name: str, result: jax.ShapeDtypeStruct) -> Any:
+            sharding = query.sharding.update(spec=jax.P(*along_output(name, (*splits, None))))
+            return query.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+
+        return map_fields(like_query, Outputs.shapes(self.spec, operands))

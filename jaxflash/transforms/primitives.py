@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxflash.backends import dispatch
 from jaxflash.core import checks, jax_internals
-from jaxflash.core.spec import MAX_TOKENS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import MAX_TOKENS, OPERANDS, OUTPUTS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 from jaxflash.transforms import lowering
 from jaxflash.transforms.passes import Pass, backward_p, forward_p
 
@@ -69,11 +70,15 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
     operands, *saved = tree.unflatten(leading)
     if operands.page_table is not None:
         operands = _join_pools(call.spec, operands, spread)
-    # These may broadcast, except that each entry needs a bias gradient of its own.
-    shared = ["mask"] + ["bias"] * (not call.sums_bias) + ["key", "value"] * (operands.page_table is not None)
+    shared = [name for name, row in OPERANDS.items() if row.broadcasts]
+    shared += ["key", "value"] * (operands.page_table is not None)
     kept = {name: getattr(operands, name) for name in shared}
     operands, *saved = jax.tree.map(spread, (operands._replace(**dict.fromkeys(shared)), *saved))
-    results = jax.tree.leaves(call.bind(operands._replace(**kept), *saved))
+    operands = operands._replace(**kept)
+    if call.is_backward and call.wanted is not None:
+        # Each entry needs a gradient of its own, even of what the entries share.
+        operands = operands.replacing(jax.tree.map(spread, call.wanted.select(operands)))
+    results = jax.tree.leaves(call.bind(operands, *saved))
     return results, [0] * len(results)
 
 
@@ -112,12 +117,16 @@ def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]
     call = equation.params["call"]
     if call.is_backward:
         remaining = iter(used)
-        call = call._replace(wanted=Wanted(*(is_wanted and next(remaining) for is_wanted in call.wanted)))
-        kept = [result for result, is_used in zip(equation.outvars, used, strict=True) if is_used]
-    elif any(used[1:]):
-        kept = list(equation.outvars)
+        call = call._replace(wanted=Wanted.where(lambda is_wanted: is_wanted and next(remaining), call.wanted))
+        stays = used
     else:
-        call, kept = Pass(dataclasses.replace(call.spec, residuals=False)), list(equation.outvars[:1])
+        operands = equation.params["tree"].unflatten(variable.aval for variable in equation.invars)[0]
+        flags = [OUTPUTS[name].asked_by for name in Outputs.names(call.spec, operands)]
+        read = {None, *(flag for flag, is_used in zip(flags, used, strict=True) if is_used)}
+        unread: dict[str, Any] = {flag: False for flag in flags if flag is not None and flag not in read}
+        spec, stays = dataclasses.replace(call.spec, **unread), [flag in read for flag in flags]
+        call = Pass(spec, call.wanted if spec.residuals else None)
+    kept = list(itertools.compress(equation.outvars, stays))
     return [True] * len(equation.invars), equation.replace(outvars=kept, params={**equation.params, "call": call})
 
 

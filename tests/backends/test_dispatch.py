@@ -12,7 +12,7 @@ import pytest
 from every_option import assert_close, make
 
 import jaxflash
-from jaxflash.backends import reference
+from jaxflash.backends import cpu, reference
 
 ARRAYS = {name: np.asarray(array) for name, array in make(only=()).items()}
 
@@ -31,7 +31,8 @@ def replace_backend(monkeypatch):
             served.append(spec.platform)
             return reference.forward(spec, operands)
 
-        backend = types.SimpleNamespace(refusal=refusal, forward=forward, backward=reference.backward)
+        backend = types.SimpleNamespace(SERVES=cpu.SERVES, refusal=refusal, forward=forward)
+        backend.backward = reference.backward
         monkeypatch.setitem(sys.modules, f"jaxflash.backends.{name}", backend)
         return served
 

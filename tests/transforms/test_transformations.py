@@ -13,6 +13,7 @@ import pytest
 from every_option import assert_close, attend, loss, make, with_gradients
 
 import jaxflash
+from jaxflash.backends.ffi import header
 
 pytestmark = pytest.mark.filterwarnings("error::jaxflash.FallbackWarning")
 
@@ -36,10 +37,9 @@ def kernel_results(function, *arguments):
     """How many results each kernel call of the lowered program has, as `{"forward": [...], "backward": [...]}`."""
     text = jax.jit(function).lower(*arguments).as_text()
     counts = {"forward": [], "backward": []}
-    for target, wanted in re.findall(r"custom_call @(jaxflash_\w+).*results = (\d+) :", text):
+    for target, slots in re.findall(r"custom_call @(jaxflash_\w+).*results = \w+<(?:i32: |\[)?([\d, ]+)", text):
         direction = "backward" if "backward" in target else "forward"
-        scratch_slot = 3 if direction == "forward" else 6
-        counts[direction].append((int(wanted) & ~(1 << scratch_slot)).bit_count())
+        counts[direction].append(sum(int(slot) != header.SCRATCH_SLOT for slot in slots.split(",")))
     return counts
 
 

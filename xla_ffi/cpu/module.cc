@@ -78,6 +78,8 @@ XLA_FFI_DEFINE_HANDLER(kBackwardHandler, Backward, Binding());
 }  // namespace
 
 NB_MODULE(_cpu_ffi, module) {
+  module.attr("ABI") = kAbi;
+  module.attr("TABLE_DIGEST") = kTableDigest;
   module.def("handlers", [] {
     nanobind::dict handlers;
     handlers["jaxflash_cpu_forward"] = nanobind::capsule(reinterpret_cast<void*>(kForwardHandler));

@@ -5,12 +5,12 @@ namespace {
 
 constexpr int kPlanWarps = 4;
 
-Strides StridesOf(const Broadcast& layout, const Problem& problem) {
-  if (layout.batch_axes.size() > kMaxBatchAxes) throw std::invalid_argument("a bias or mask has too many batch axes");
+Strides StridesOf(const Broadcast& layout) {
+  if (layout.batch_axes.size() > kMaxBatchAxes) throw std::invalid_argument("an array has too many batch axes");
   Strides strides{};
   strides.query = layout.query_stride;
   strides.key = layout.key_stride;
-  strides.plane = (strides.query ? problem.queries : 1) * (strides.key ? problem.keys : 1);
+  strides.plane = layout.rows * layout.columns;
   strides.head = layout.head_stride / strides.plane;
   for (const Broadcast::Axis& axis : layout.batch_axes) {
     strides.batch_size[strides.batch_axes] = axis.size;
@@ -20,40 +20,16 @@ Strides StridesOf(const Broadcast& layout, const Problem& problem) {
 }
 
 Params Describe(const Problem& problem) {
-  Params p{};
+  Params p{static_cast<const OperandArrays&>(problem), static_cast<const StaticOptions&>(problem)};
   p.batch = problem.batch;
   p.queries = problem.queries;
   p.keys = problem.keys;
   p.heads = problem.heads;
   p.kv_heads = problem.kv_heads;
   p.group = problem.heads / problem.kv_heads;
-  p.left = problem.left;
-  p.right = problem.right;
-  p.offset = problem.offset;
   p.offset_per_query = problem.offset_per_query;
-  p.scale = problem.scale;
-  p.softcap = problem.softcap;
   p.inverse_softcap = problem.softcap ? 1 / problem.softcap : 0;
-  p.keep_scale = problem.keep_scale;
-  p.dropout_threshold = problem.dropout_threshold;
-  p.query = problem.query;
-  p.key = problem.key;
-  p.value = problem.value;
-  p.bias = problem.bias;
-  p.mask = problem.mask;
-  p.bias_strides = StridesOf(problem.bias_layout, problem);
-  p.mask_strides = StridesOf(problem.mask_layout, problem);
-  p.sinks = problem.sinks;
-  p.alibi_slopes = problem.alibi_slopes;
-  p.scales = problem.scales;
-  p.dropout_seeds = problem.dropout_seeds;
-  p.query_lengths = problem.query_lengths;
-  p.key_lengths = problem.key_lengths;
-  p.offsets = problem.offsets;
-  p.query_segments = problem.query_segments;
-  p.key_segments = problem.key_segments;
-  p.page_table = problem.page_table;
-  p.page_size = problem.page_size;
+  ConvertLayouts(problem, p, StridesOf);
   p.pages = problem.pages;
   return p;
 }
@@ -89,25 +65,15 @@ Params PlanOperands(const Launcher& launcher, const Problem& problem) {
 
 Params Plan(const Launcher& launcher, const ForwardProblem& problem) {
   Params p = PlanOperands(launcher, problem);
-  p.out = problem.out;
-  p.lse = problem.lse;
-  p.row_max = problem.row_max;
+  static_cast<OutputArrays&>(p) = problem;
   return p;
 }
 
 Params Plan(const Launcher& launcher, const BackwardProblem& problem) {
   Params p = PlanOperands(launcher, problem);
-  p.out = const_cast<void*>(problem.out);
-  p.lse = const_cast<float*>(problem.lse);
-  p.row_max = const_cast<float*>(problem.row_max);
-  p.d_out = problem.d_out;
-  p.d_lse = problem.d_lse;
-  p.d_query = problem.d_query;
-  p.d_key = problem.d_key;
-  p.d_value = problem.d_value;
-  p.d_bias = static_cast<float*>(problem.d_bias);
-  p.d_sinks = problem.d_sinks;
-  p.d_scales = problem.d_scales;
+  static_cast<OutputArrays&>(p) = problem;
+  static_cast<CotangentArrays&>(p) = problem;
+  static_cast<GradientArrays&>(p) = problem;
   p.stat_lse = launcher.Scratch<float>(problem, "stat_lse");
   p.stat_delta = launcher.Scratch<float>(problem, "stat_delta");
   p.stat_max = launcher.Scratch<float>(problem, "stat_max");

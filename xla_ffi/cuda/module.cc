@@ -53,4 +53,8 @@ nb::dict Handlers() {
 }  // namespace
 }  // namespace jaxflash::cuda
 
-NB_MODULE(_cuda_ffi, module) { module.def("handlers", &jaxflash::cuda::Handlers); }
+NB_MODULE(_cuda_ffi, module) {
+  module.attr("ABI") = jaxflash::kAbi;
+  module.attr("TABLE_DIGEST") = jaxflash::kTableDigest;
+  module.def("handlers", &jaxflash::cuda::Handlers);
+}

@@ -6,21 +6,16 @@ import jax
 
 from jaxflash.backends.ascend import inference, layout, operators, runtime, training
 from jaxflash.backends.ascend.constraints import ConstraintError
+from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+SERVES = BASICS
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
     """Why the operators cannot serve a call, or None if they can."""
-    lacking = {
-        "softcap": spec.softcap is not None,
-        "dropout in jaxflash's pattern (dropout_rate)": spec.dropout_rate > 0,
-        "alibi_slopes (pass them as a bias)": operands.alibi_slopes is not None,
-        "paged_attention": operands.page_table is not None,
-        "a gradient for the bias": wanted is not None and wanted.bias,
-        "reproducible gradients": wanted is not None and spec.reproducible,
-    }
-    if names := [name for name, is_used in lacking.items() if is_used]:
-        return f"the Ascend operators do not offer {', nor '.join(names)}"
+    if wanted is not None and spec.reproducible:
+        return "the Ascend operators do not offer reproducible gradients"
     try:
         chip = runtime.chip()
     except RuntimeError as error:

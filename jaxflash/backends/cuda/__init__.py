@@ -1,7 +1,6 @@
 """The NVIDIA backend: picks a kernel family, and compiles exactly the kernels that a call needs."""
 
 import functools
-import importlib
 import itertools
 from types import ModuleType
 
@@ -10,7 +9,10 @@ import jax.numpy as jnp
 
 from jaxflash.backends import ffi
 from jaxflash.backends.cuda import common, compiler, decode, device, sm80, sm90
-from jaxflash.core.spec import ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.backends.protocol import BASICS
+from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 
 # Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
 _HEAD_ALIGNMENT = 8
@@ -26,9 +28,12 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
         return f"jaxflash was built without its CUDA handlers ({error})"
     if architecture < device.OLDEST_ARCHITECTURE:
         return f"the CUDA kernels need an Ampere (sm_80) or newer GPU, and this is sm_{architecture}"
-    for name in ("bias", "mask"):
-        if _batch_runs(getattr(operands, name), operands.query) > common.MAX_BATCH_AXES:
-            return f"{name} alternates between broadcast and full batch axes more than {common.MAX_BATCH_AXES} times"
+    for name, row in OPERANDS.items():
+        arrays = jax.tree.leaves(getattr(operands, name)) if row.broadcasts else []
+        if any(_batch_runs(array, operands.query) > common.MAX_BATCH_AXES for array in arrays):
+            return (
+                f"{row.public} alternates between broadcast and full batch axes more than {common.MAX_BATCH_AXES} times"
+            )
     return compiler.unavailable()
 
 
@@ -67,13 +72,11 @@ def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool 
 
 @functools.cache
 def _register() -> None:
-    ffi.register(importlib.import_module("jaxflash.backends._cuda_ffi").handlers(), "CUDA")
+    ffi.load("_cuda_ffi", "CUDA")
 
 
-def _batch_runs(array: ArrayOrShape | None, query: ArrayOrShape) -> int:
-    if array is None:
-        return 0
-    broadcast = [size != full for size, full in zip(array.shape[:-3], query.shape[:-3], strict=True) if full > 1]
+def _batch_runs(array: ArrayOrShape, query: ArrayOrShape) -> int:
+    broadcast = [size != full for size, full in zip(array.shape, query.shape[:-3], strict=False) if full > 1]
     return len(list(itertools.groupby(broadcast)))
 
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxflash.backends.ffi import header
+
 _PACKAGE = Path(__file__).parent
 # An editable install reads the checkout's kernels, so that an edit needs no rebuild.
 _CHECKOUT_KERNELS = _PACKAGE.parents[2] / "xla_ffi" / "cuda" / "kernels"
@@ -129,7 +131,7 @@ def _config_header(program: Program) -> str:
 @functools.cache
 def _sources() -> dict[str, str]:
     files = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".h", ".cuh", ".cu"))
-    return {path.relative_to(KERNELS).as_posix(): path.read_text() for path in files}
+    return {"table.h": header.text()} | {path.relative_to(KERNELS).as_posix(): path.read_text() for path in files}
 
 
 @functools.cache

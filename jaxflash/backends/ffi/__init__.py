@@ -1,6 +1,8 @@
 """The XLA FFI calling convention that the native backends share. xla_ffi/call.h is its other end."""
 
-from collections.abc import Mapping, Sequence
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,23 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxflash.backends.ffi import presentation
-from jaxflash.core import dropout
-from jaxflash.core.spec import MAX_WINDOW, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.backends.ffi import header, presentation
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
-# Raised whenever this convention changes, so that a stale exported program is refused. Equal to kAbi in call.h.
-ABI = 1
-
-registered_targets: set[str] = set()
+# For each target, the digest of the headers that its handler was built from. It refuses a call that carries another.
+registered_targets: dict[str, int] = {}
 
 
-def register(handlers: Mapping[str, Any], platform: str) -> None:
-    """Makes an extension module's handlers known to XLA."""
-    for target, handler in handlers.items():
+def load(name: str, platform: str) -> ModuleType:
+    """Imports an extension module, and makes its handlers known to XLA."""
+    extension = importlib.import_module(f"jaxflash.backends.{name}")
+    if getattr(extension, "TABLE_DIGEST", None) != header.digest():
+        raise ImportError(f"{name} was built from another table of operands; rebuild it")
+    for target, handler in extension.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform=platform)
         if target not in registered_targets:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
-            registered_targets.add(target)
+            registered_targets[target] = extension.ABI
+    return extension
 
 
 def forward(target: str, spec: Spec, operands: Operands, *, scratch_bytes: int = 0, **attributes: Any) -> Outputs:
@@ -45,20 +48,10 @@ def backward(
     **attributes: Any,
 ) -> Gradients:
     """Calls a backward handler, which must write every element of each wanted gradient."""
-    results: list[Any] = []
-    for name, is_wanted in wanted._asdict().items():
-        operand = getattr(operands, name)
-        if is_wanted:
-            results.append(
-                jax.ShapeDtypeStruct(operand.shape, bias_gradient_dtype if name == "bias" else operand.dtype)
-            )
-        else:
-            results.append(None)
-    return _call(target, spec, (operands, outputs, cotangents), Gradients(*results), scratch_bytes, attributes)
-
-
-def _presence(slots: Sequence[Any]) -> np.int64:
-    return np.int64(sum(1 << index for index, slot in enumerate(slots) if slot is not None))
+    results = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), wanted.select(operands))
+    if wanted.bias:
+        results = results._replace(bias=jax.ShapeDtypeStruct(results.bias.shape, bias_gradient_dtype))
+    return _call(target, spec, (operands, outputs, cotangents), results, scratch_bytes, attributes)
 
 
 def _call(
@@ -74,24 +67,16 @@ def _call(
     keys, kv_heads = operands.key.shape[-3:-1]
     scratch = jax.ShapeDtypeStruct((*batch, kv_heads, scratch_bytes), jnp.uint8) if scratch_bytes else None
     attributes = dict(
-        abi=np.int64(ABI),
-        arguments=_presence([slot for group in arguments for slot in group]),
-        results=_presence([*results, scratch]),
+        abi=np.int64(registered_targets[target]),
+        arguments=np.array([slot for group in arguments for slot in header.slots(group)], np.int32),
+        results=np.array(header.slots(results) + [header.SCRATCH_SLOT] * bool(scratch_bytes), np.int32),
         batch_rank=np.int64(len(batch)),
         queries=np.int64(queries),
         keys=np.int64(keys),
         group=np.int64(heads // kv_heads),
         head_size=np.int64(head_size),
         value_size=np.int64(operands.value.shape[-1]),
-        page_size=np.int64(spec.page_size or 0),
-        left=np.int64(MAX_WINDOW if spec.left is None else spec.left),
-        right=np.int64(MAX_WINDOW if spec.right is None else spec.right),
-        offset=np.int64(spec.offset),
-        scale=np.float32(spec.scale),
-        softcap=np.float32(spec.softcap or 0),
-        dropout_threshold=np.int64(dropout.threshold(spec.dropout_rate)),
-        keep_scale=np.float32(1 / (1 - spec.dropout_rate)),
-        reproducible=np.int64(spec.reproducible),
+        **header.scalars(spec),
         **attributes,
     )
     if spec.devices > 1:

@@ -46,14 +46,13 @@ class _View(NamedTuple):
 
 
 def makes_copies(operands: Operands, devices: int) -> bool:
-    """Whether showing a call would repeat its keys, values, bias or mask."""
+    """Whether showing a call would repeat an array that has heads."""
     shares = _shares(operands, devices)
-    views = (
-        _view(name, array.shape, shares)
-        for name, array in operands._asdict().items()
-        if name in HEAD_AXES and array is not None
-    )
-    return any(max(view.repeats) > 1 for view in views)
+
+    def is_repeated(name: str, array: Any) -> bool:
+        return name in HEAD_AXES and max(_view(name, array.shape, shares).repeats) > 1
+
+    return any(jax.tree.leaves(map_fields(is_repeated, operands)))
 
 
 def call(

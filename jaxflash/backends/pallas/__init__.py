@@ -7,7 +7,10 @@ import importlib
 
 import jax
 
+from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+
+SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 
 _TRITON = "jax.experimental.pallas.triton"
 _TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")

@@ -32,12 +32,11 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
     if cotangents.lse is not None:
         delta -= jnp.where(is_empty, 0, cotangents.lse)
 
-    def potential(inputs: dict[str, jax.Array]) -> jax.Array:
+    def potential(inputs: Gradients) -> jax.Array:
         """Its derivative by a score is `P * (dP - delta)`, and by a sink `-exp(sink - L) * delta`."""
-        scores, values, sinks = formula.terms(spec, operands._replace(**inputs))
+        scores, values, sinks = formula.terms(spec, operands.replacing(inputs))
         probabilities = jnp.exp(scores - row_max[..., None] - lse[..., None])
         total = probabilities.sum(-1) + jnp.exp(sinks - row_max - lse)
         return (formula.weigh(spec, operands, probabilities, values) * d_out).sum() - (total * delta.mT).sum()
 
-    inputs = {name: getattr(operands, name) for name, is_wanted in wanted._asdict().items() if is_wanted}
-    return Gradients(**jax.grad(potential)(inputs))
+    return jax.grad(potential)(wanted.select(operands))

@@ -1,6 +1,8 @@
-// The argument that every kernel takes. The host and NVRTC both compile this file, so it includes nothing.
-// xla_ffi/problem.h describes the arrays.
+// The argument that every kernel takes. The host and NVRTC both compile this file, so it includes only
+// xla_ffi/table.h, which lists the arrays and the static options.
 #pragma once
+
+#include "table.h"
 
 namespace jaxflash::cuda {
 
@@ -22,30 +24,11 @@ struct alignas(8) Span {
   int begin, end;
 };
 
-struct Params {
+struct Params : OperandArrays, StaticOptions, OutputArrays, CotangentArrays, GradientArrays, KernelLayouts<Strides> {
   int batch, queries, keys, heads, kv_heads, group;
-  int left, right, offset;
   int offset_per_query;
-  float scale, softcap, inverse_softcap, keep_scale;
-  unsigned dropout_threshold;
-
-  const void *query, *key, *value, *bias;
-  const unsigned char* mask;
-  Strides bias_strides, mask_strides;
-  const float *sinks, *alibi_slopes, *scales;
-  const unsigned* dropout_seeds;
-  const int *query_lengths, *key_lengths, *offsets, *query_segments, *key_segments;
-  const int* page_table;
-  int page_size, pages;
-
-  // Results of the forward pass, which the backward pass reads.
-  void* out;
-  float *lse, *row_max;
-
-  const void* d_out;
-  const float* d_lse;
-  void *d_query, *d_key, *d_value;
-  float *d_bias, *d_sinks, *d_scales;
+  float inverse_softcap;
+  int pages;
 
   // Written by common/plan.cu.
   Span *query_cells, *key_cells;  // [batch, cells]: the ids in a cell are in [begin, end], both included

@@ -1,0 +1,191 @@
+// Generated from jaxflash/core/spec.py by `python -m jaxflash.backends.ffi`. Do not edit.
+// Arrays are dense and row-major, with the batch axes flattened into one. An absent array is null.
+// clang-format off
+#pragma once
+
+namespace jaxflash {
+
+inline constexpr long long kTableDigest = 0xae56740a05ab533;
+inline constexpr int kMaxOffset = 536870912;
+inline constexpr int kMaxWindow = 1073741824;
+inline constexpr int kMaxTail = 16;
+
+struct StaticOptions {
+  float scale;
+  int left;
+  int right;
+  int offset;
+  float softcap;
+  unsigned dropout_threshold;
+  float keep_scale;
+  bool reproducible;
+  int page_size;
+};
+
+struct OperandArrays {
+  const void* query;  // [*B T N D]
+  const void* key;  // [*B S K D]
+  const void* value;  // [*B S K Dv]
+  const void* bias;  // [*b n t s]
+  const unsigned char* mask;  // [*b n t s]
+  const float* sinks;  // [*B N]
+  const float* alibi_slopes;  // [*B N]
+  const float* scales;  // [*B N]
+  const unsigned* dropout_seeds;  // [*B N 4]
+  const int* query_lengths;  // [*B]
+  const int* key_lengths;  // [*B]
+  const int* offsets;  // [*B t]
+  const int* query_segments;  // [*B T]
+  const int* key_segments;  // [*B S]
+  const int* page_table;  // [*B M]
+  const void* captured[kMaxTail];  // [*b n m]
+};
+
+struct OutputArrays {
+  void* out;  // [*B T N Dv]
+  float* lse;  // [*B T N]
+  float* row_max;  // [*B T N]
+};
+
+struct CotangentArrays {
+  const void* d_out;  // [*B T N Dv]
+  const float* d_lse;  // [*B T N]
+};
+
+struct GradientArrays {
+  void* d_query;  // [*B T N D]
+  void* d_key;  // [*B S K D]
+  void* d_value;  // [*B S K Dv]
+  float* d_bias;  // [*b n t s]
+  float* d_sinks;  // [*B N]
+  float* d_scales;  // [*B N]
+  float* d_captured[kMaxTail];  // [*b n m]
+};
+
+// How the arrays that broadcast lie in memory, for the host.
+template <typename T>
+struct Layouts {
+  T bias_layout;  // [*b n t s]
+  T mask_layout;  // [*b n t s]
+  T captured_layout[kMaxTail];  // [*b n m]
+};
+
+// How the arrays that broadcast lie in memory, for CUDA kernels.
+template <typename T>
+struct KernelLayouts {
+  T bias_strides;  // [*b n t s]
+  T mask_strides;  // [*b n t s]
+  T captured_strides[kMaxTail];  // [*b n m]
+};
+
+#ifndef __CUDACC_RTC__
+
+namespace slot {
+enum : int {
+  query = 0,
+  key = 1,
+  value = 2,
+  bias = 3,
+  mask = 4,
+  sinks = 5,
+  alibi_slopes = 6,
+  scales = 7,
+  dropout_seeds = 8,
+  query_lengths = 9,
+  key_lengths = 10,
+  offsets = 11,
+  query_segments = 12,
+  key_segments = 13,
+  page_table = 14,
+  captured = 15,
+  out = 31,
+  lse = 32,
+  row_max = 33,
+  d_out = 34,
+  d_lse = 35,
+  d_query = 36,
+  d_key = 37,
+  d_value = 38,
+  d_bias = 39,
+  d_sinks = 40,
+  d_scales = 41,
+  d_captured = 42,
+  scratch = 58,
+};
+}
+
+template <typename Visit>
+void ForEach(StaticOptions& group, Visit visit) {
+  visit(group.scale, "scale");
+  visit(group.left, "left");
+  visit(group.right, "right");
+  visit(group.offset, "offset");
+  visit(group.softcap, "softcap");
+  visit(group.dropout_threshold, "dropout_threshold");
+  visit(group.keep_scale, "keep_scale");
+  visit(group.reproducible, "reproducible");
+  visit(group.page_size, "page_size");
+}
+
+template <typename Visit>
+void ForEach(OperandArrays& group, Visit visit) {
+  visit(group.query, slot::query);
+  visit(group.key, slot::key);
+  visit(group.value, slot::value);
+  visit(group.bias, slot::bias);
+  visit(group.mask, slot::mask);
+  visit(group.sinks, slot::sinks);
+  visit(group.alibi_slopes, slot::alibi_slopes);
+  visit(group.scales, slot::scales);
+  visit(group.dropout_seeds, slot::dropout_seeds);
+  visit(group.query_lengths, slot::query_lengths);
+  visit(group.key_lengths, slot::key_lengths);
+  visit(group.offsets, slot::offsets);
+  visit(group.query_segments, slot::query_segments);
+  visit(group.key_segments, slot::key_segments);
+  visit(group.page_table, slot::page_table);
+  for (int i = 0; i < kMaxTail; ++i) visit(group.captured[i], slot::captured + i);
+}
+
+template <typename Visit>
+void ForEach(OutputArrays& group, Visit visit) {
+  visit(group.out, slot::out);
+  visit(group.lse, slot::lse);
+  visit(group.row_max, slot::row_max);
+}
+
+template <typename Visit>
+void ForEach(CotangentArrays& group, Visit visit) {
+  visit(group.d_out, slot::d_out);
+  visit(group.d_lse, slot::d_lse);
+}
+
+template <typename Visit>
+void ForEach(GradientArrays& group, Visit visit) {
+  visit(group.d_query, slot::d_query);
+  visit(group.d_key, slot::d_key);
+  visit(group.d_value, slot::d_value);
+  visit(group.d_bias, slot::d_bias);
+  visit(group.d_sinks, slot::d_sinks);
+  visit(group.d_scales, slot::d_scales);
+  for (int i = 0; i < kMaxTail; ++i) visit(group.d_captured[i], slot::d_captured + i);
+}
+
+// The last argument counts the axes after the heads.
+template <typename T, typename Visit>
+void ForEachLayout(Layouts<T>& group, Visit visit) {
+  visit(group.bias_layout, slot::bias, 2);
+  visit(group.mask_layout, slot::mask, 2);
+  for (int i = 0; i < kMaxTail; ++i) visit(group.captured_layout[i], slot::captured + i, 1);
+}
+
+template <typename From, typename To, typename Convert>
+void ConvertLayouts(const Layouts<From>& from, KernelLayouts<To>& to, Convert convert) {
+  to.bias_strides = convert(from.bias_layout);
+  to.mask_strides = convert(from.mask_layout);
+  for (int i = 0; i < kMaxTail; ++i) to.captured_strides[i] = convert(from.captured_layout[i]);
+}
+
+#endif
+
+}  // namespace jaxflash
