@@ -51,6 +51,21 @@ class Sizes(NamedTuple):
         return round_up(self.queries, _STATS_PADDING)
 
 
+def _has_plain_scale(spec: Spec, operands: Operands) -> bool:
+    """Whether the scale is a positive constant that other options can be divided by."""
+    return operands.scale is None and 2**-60 < spec.scale < 2**60
+
+
+def has_factored_scores(spec: Spec, operands: Operands) -> bool:
+    """Whether a constant factor of the scores, the scale or the cap, can fold into the exponent."""
+    if not _has_plain_scale(spec, operands) or operands.bias is not None:
+        return False
+    if spec.softcap is None:
+        return True
+    # The cap then multiplies the error of the hardware's tanh, which only 16 bits and a small cap can hide.
+    return operands.query.dtype.itemsize == 2 and operands.alibi_slopes is None and 2**-10 <= spec.softcap <= 128
+
+
 def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     """The options that are compiled in. Sinks and windows are cheap enough to read at run time."""
     return {
@@ -58,7 +73,8 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
         "kHeadSize": operands.query.shape[-1],
         "kValueSize": operands.value.shape[-1],
-        "kPlainScale": operands.scale is None and spec.scale > 1e-30,
+        "kPlainScale": _has_plain_scale(spec, operands),
+        "kFactoredScores": has_factored_scores(spec, operands),
         "kHasLengths": any(one is not None for one in (operands.query_lengths, operands.key_lengths, operands.offsets)),
         "kHasSoftcap": spec.softcap is not None,
         "kHasBias": operands.bias is not None,
@@ -103,11 +119,12 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     launch, sizes = start(target, architecture, spec, operands), Sizes.of(spec, operands)
     if operands.query_segments is not None:
         launch.scratch["query_spans"] = _share_of_entry(spec, sizes, sizes.keys * _SPAN_BYTES)
-    stats = {"stat_lse": True, "stat_delta": True, "stat_max": operands.bias is not None, "stat_d_scale": wanted.scale}
+    has_max = not has_factored_scores(spec, operands)
+    stats = {"stat_lse": True, "stat_delta": True, "stat_max": has_max, "stat_d_scale": wanted.scale}
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 
     # Fixing what the row passes ignore lets many calls share one compilation.
-    ignored = dict.fromkeys(("kHasSoftcap", "kHasAlibi", "kHasMask", "kHasSegments", "kHasDropout"), False)
+    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kHasSegments"), False)
     ignored["kHasLengths"] = True
     launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
     return launch

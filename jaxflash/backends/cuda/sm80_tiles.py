@@ -113,7 +113,7 @@ def add_kernel(
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
     def shared_bytes(tiles: Tiles) -> int:
-        return _shared_bytes(kernel, tiles, parts, widths, operands.bias is not None)
+        return _shared_bytes(kernel, tiles, parts, widths, not constants["kFactoredScores"])
 
     def resident(tiles: Tiles) -> int:
         return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
@@ -147,12 +147,12 @@ def add_kernel(
     return tiles
 
 
-def _shared_bytes(kernel: str, tiles: Tiles, parts: int, widths: tuple[int, int], has_bias: bool) -> int:
+def _shared_bytes(kernel: str, tiles: Tiles, parts: int, widths: tuple[int, int], stats_have_max: bool) -> int:
     """Each kernel asserts that this is what it needs."""
     head, both = 2 * parts * widths[0], 2 * parts * sum(widths)  # for one token
     if kernel in ("forward", "decode"):
         return tiles.queries * head + tiles.stages * tiles.keys * both
     if kernel != "key_gradient":
         return (tiles.queries + tiles.stages * tiles.keys) * both
-    stats = common.round_up(4 * (2 + has_bias) * tiles.queries, 128) if tiles.stages > 1 else 0
+    stats = common.round_up(4 * (2 + stats_have_max) * tiles.queries, 128) if tiles.stages > 1 else 0
     return tiles.keys * (both + 4 * parts * tiles.queries) + tiles.stages * (tiles.queries * both + stats)

@@ -121,6 +121,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
         kRowsInRegisters=chosen.rows_in_registers,
+        kLean=chosen.lean and wanted.key,
         kWantQuery=chosen.sums_queries,
         kWantKey=wanted.key,
         kWantValue=wanted.value,

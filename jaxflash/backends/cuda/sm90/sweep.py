@@ -57,10 +57,10 @@ def forward_variants(chosen: QueryTiles) -> list[QueryTiles]:
 
 
 def backward_variants(chosen: BackwardTiles) -> list[BackwardTiles]:
-    split = replace(chosen.keys, sums_queries=False)
+    split = replace(chosen.keys, lean=False, sums_queries=False)
     keys = [chosen.keys, replace(chosen.keys, rows_in_registers=0)]
     if chosen.keys.keys == 128:  # the kernel for wide heads cannot sum dQ
-        keys.append(replace(chosen.keys, sums_queries=True))
+        keys.append(replace(chosen.keys, lean=True, sums_queries=True))
     variants = [chosen._replace(keys=one) for one in keys]
     return list(dict.fromkeys(variants + [BackwardTiles(one, split) for one in _query_variants(chosen.queries)]))
 

@@ -35,6 +35,7 @@ class KeyTiles:
     key_stages: int = 1
     query_stages: int = 4  # at most: see `fit_key_tiles`
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
+    lean: bool = False  # whether S and dP share their registers
     sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
 
@@ -54,11 +55,11 @@ def forward(traits: Traits) -> QueryTiles:
         return QueryTiles(4, 64, bias_stages=3)
     if traits.options == 1 and size == 64 and not traits.has_bias:
         return QueryTiles(3 if traits.has_segments else 4, 64)
-    if size == 128 and (traits.only_bias or traits.one_light_option):
+    if size == 128 and (traits.only_bias or traits.one_light_option or traits.nearly_plain):
         return QueryTiles(3, 64, take_turns=True)
-    if traits.options and size > 128:
+    if traits.options > traits.nearly_plain and size > 128:
         return QueryTiles(2, 64 if traits.options < 3 else 32, query_stages=1, take_turns=True)
-    if traits.options:
+    if traits.options and size <= 128:
         return QueryTiles(2, 64, take_turns=True)
     if band := _band(traits):
         return band
@@ -72,26 +73,31 @@ def forward(traits: Traits) -> QueryTiles:
 def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTiles:
     size = traits.size
     if size > 128:
-        keys = 48 if traits.options == 0 else 32 if traits.options < 3 else 16
+        keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
         return BackwardTiles(QueryTiles(2, keys, 1), KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
 
     # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
-    fused = wanted.query and wanted.key and not reproducible and not traits.brief
+    fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout)
+    if traits.nearly_plain and fused:
+        keys = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
+        return BackwardTiles(QueryTiles(2, 64, 1), keys)
     if traits.only_bias and size == 64:
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
     if traits.options and size == 64:
         fused = fused and traits.options == 1 and not (wanted.bias or wanted.scale)
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
     if traits.one_light_option:
-        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, producer_registers=40 if traits.has_mask else 24))
+        return BackwardTiles(
+            QueryTiles(2, 64, 1), KeyTiles(128, 64, producer_registers=24 if traits.nearly_plain else 40)
+        )
     if traits.options:
         return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 32))
     if size == 64:
         queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
-        return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, sums_queries=fused))
+        return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, sums_queries=fused))
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
     if fused:
-        return BackwardTiles(queries, KeyTiles(128, 64, sums_queries=True))
+        return BackwardTiles(queries, KeyTiles(128, 64, lean=True, sums_queries=True))
     return BackwardTiles(queries, KeyTiles(128, 64, 2, producer_registers=24))
 
 
@@ -147,5 +153,5 @@ def fit_key_tiles(tiles: KeyTiles, traits: Traits) -> KeyTiles:
     if tiles.keys == 64:
         fixed += 2 * 64 * tiles.queries * 4  # the weights on their way between consumers
     stage = _pair_bytes(tiles.queries, traits) + traits.stages_bias * _tile_bytes(tiles.queries, tiles.keys)
-    stage += (2 + traits.has_bias) * 4 * tiles.queries + 32
+    stage += (3 - traits.factored) * 4 * tiles.queries + 32
     return replace(tiles, query_stages=min(tiles.query_stages, (_SHARED_BYTES - fixed) // stage))

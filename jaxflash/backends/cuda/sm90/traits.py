@@ -23,6 +23,8 @@ class Traits(NamedTuple):
     stages_bias: bool  # whether the copy engine can fetch the bias
     has_segments: bool
     has_mask: bool
+    has_dropout: bool
+    factored: bool  # see `common.has_factored_scores`
     options: int  # how many of those that act on single scores, and so take registers from the products
     one_light_option: bool  # whether there is just one, and it takes few
 
@@ -42,11 +44,13 @@ class Traits(NamedTuple):
         )
         chosen = common.constants(spec, operands)
         options = common.per_score_options(chosen)
+        has_dropout = operands.dropout_seeds is not None
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
-            packed_heads=1 if stages_bias else _packed_heads(sizes.group, window is not None),
+            # A warp shares the hashes of dropout's columns, which differ by head.
+            packed_heads=1 if stages_bias or has_dropout else _packed_heads(sizes.group, window is not None),
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
@@ -55,6 +59,8 @@ class Traits(NamedTuple):
             stages_bias=stages_bias,
             has_segments=operands.query_segments is not None,
             has_mask=operands.mask is not None,
+            has_dropout=has_dropout,
+            factored=common.has_factored_scores(spec, operands),
             options=options,
             one_light_option=options == 1 and not is_heavy and not (chosen["kHasMask"] and chosen["kHasLengths"]),
         )
@@ -68,6 +74,11 @@ class Traits(NamedTuple):
     def only_bias(self) -> bool:
         """Whether a staged bias is all that keeps the call from being plain."""
         return self.stages_bias and self.options == 1 and not self.has_segments
+
+    @property
+    def nearly_plain(self) -> bool:
+        """Whether its one option is a softcap, ALiBi or dropout on factored scores, which the plain tiles can hold."""
+        return self.options == 1 and self.factored and not self.has_mask
 
     @property
     def tokens(self) -> int:

@@ -8,28 +8,39 @@
 
 namespace jaxflash::cuda {
 
-// Whether scores are just dot products times a positive constant, which then folds into the exponent.
-inline constexpr bool kPlainScores = kPlainScale && !kHasBias && !kHasAlibi && !kHasSoftcap;
+// With kFactoredScores, a score is kept as a value that still has to be multiplied by a positive constant, its unit.
+// That product then folds into the exponent. With plain scores, the value is the dot product itself.
+inline constexpr bool kPlainScores = kFactoredScores && !kHasAlibi && !kHasSoftcap;
 
-// As in jaxflash/core/dropout.py.
-DEVICE u32 dropout_mix(u32 x) {
-  x = (x ^ x >> 16) * 0x7FEB352Du;
-  x = (x ^ x >> 15) * 0x846CA68Bu;
-  return x ^ x >> 16;
+DEVICE float score_unit(const Params& p) { return !kFactoredScores ? 1 : kHasSoftcap ? p.softcap : p.scale; }
+
+DEVICE float in_units(const Params& p, float x) {
+  return kFactoredScores ? __fmul_rn(x, kHasSoftcap ? p.inverse_softcap : __fdividef(1, p.scale)) : x;
 }
+
+// Both passes round a score in this one way, so that the largest cancels exactly against the row's maximum.
+DEVICE float whole_score(const Params& p, float value) {
+  return kFactoredScores ? __fmul_rn(value, score_unit(p)) : value;
+}
+
+// Up to here, rounding a row's maximum in base 2 costs the weights none of the precision of Element.
+inline constexpr float kModerateScore = kSame<Element, bf16> ? 2048 : kSame<Element, f16> ? 256 : 16;
+
+// The inner hash of the pattern in jaxflash/core/dropout.py, short of its last step.
+DEVICE u32 dropout_stir(u32 x) {
+  x = (x ^ x >> 16) * 0x7FEB352Du;
+  return (x ^ x >> 15) * 0x846CA68Bu;
+}
+
+DEVICE u32 dropout_mix(u32 x) { return dropout_stir(x) ^ dropout_stir(x) >> 16; }
 
 DEVICE float head_scale(const Params& p, int batch, int head) {
   return !kPlainScale && p.scales ? p.scale * p.scales[i64(batch) * p.heads + head] : p.scale;
 }
 
-// The gradient of a weight, given that of what dropout left of it.
-DEVICE float through_dropout(const Params& p, float d_dropped, bool kept) {
-  return !kHasDropout ? d_dropped : kept ? d_dropped * p.keep_scale : 0;
-}
-
 struct Score {
-  float value;
-  float slope;  // its derivative by scale * dot
+  float value;  // in units of `score_unit`
+  float slope;  // the whole score's derivative by scale * dot
 };
 
 template <Side kSide>
@@ -55,7 +66,7 @@ struct Line {
   DEVICE void set_head(const Params& p, int batch, int head) {
     const i64 index = i64(batch) * p.heads + head;
     scale = head_scale(p, batch, head);
-    if constexpr (kHasAlibi) alibi_slope = p.alibi_slopes[index];
+    if constexpr (kHasAlibi) alibi_slope = in_units(p, p.alibi_slopes[index]);
     if constexpr (kHasBias) bias_offset = plane_offset(p.bias_strides, batch, head) + token * across(p.bias_strides);
     if constexpr (kHasMask) mask = p.mask + plane_offset(p.mask_strides, batch, head) + token * across(p.mask_strides);
     if constexpr (kHasDropout) {
@@ -88,16 +99,12 @@ struct Line {
     return bits;
   }
 
-  // Which of N columns from `first` survive dropout.
-  template <int N>
-  DEVICE RowBits<N> kept(const Params& p, int first) const {
-    auto bits = RowBits<N>::all();
-    if constexpr (kHasDropout) {
-      bits.template keep_if<4>([&](int column) {
-        return dropout_mix(hash + dropout_mix((first + column + first_column) ^ column_seed)) >= p.dropout_threshold;
-      });
-    }
-    return bits;
+  DEVICE u32 column_hash(int column) const { return dropout_mix((column + first_column) ^ column_seed); }
+
+  // Whether a column survives dropout. The hash's last step cannot change its upper half, and the lower one only
+  // matters where the upper equals the threshold's. So the threshold's upper half can stand in for it in that step.
+  DEVICE bool keeps(const Params& p, u32 hashed_column) const {
+    return (dropout_stir(hash + hashed_column) ^ p.dropout_threshold >> 16) >= p.dropout_threshold;
   }
 
   // Where a column's element is in the bias, and in its gradient.
@@ -110,24 +117,37 @@ struct Line {
     return to_float(static_cast<const BiasElement*>(p.bias)[bias_index(p, column)]);
   }
 
-  // With plain scores this is the dot product itself.
+  // Every rounding is spelt out, since each kernel must arrive at the same bits.
   DEVICE Score score(const Params& p, float dot, int column, float bias) const {
-    if constexpr (kPlainScores) return {dot, 1};
-    Score score{dot * scale, 1};
-    if constexpr (kHasSoftcap) {
-      const float squashed = tanhf(score.value * p.inverse_softcap);
-      score = {squashed * p.softcap, 1 - squashed * squashed};
+    Score score{dot, 1};
+    if constexpr (kHasSoftcap && kFactoredScores) {
+      score.value = fast_tanh(dot * in_units(p, p.scale));
+    } else if constexpr (kHasSoftcap) {
+      const float squashed = tanhf(__fmul_rn(dot, scale) * p.inverse_softcap);
+      score = {kHasBias ? fmaf(squashed, p.softcap, bias) : __fmul_rn(squashed, p.softcap), 1 - squashed * squashed};
+    } else if constexpr (!kFactoredScores) {
+      score.value = kHasBias ? fmaf(dot, scale, bias) : __fmul_rn(dot, scale);
     }
-    if constexpr (kHasBias) score.value += bias;
-    if constexpr (kHasAlibi) score.value -= alibi_slope * float(abs(reach.center - column));
+    if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, fabsf(float(reach.center - column)), score.value);
     return score;
   }
+
+  // The slope of a factored score follows from its value, and is finite for a hidden one too.
+  DEVICE static float slope_at(float value) { return kHasSoftcap ? __saturatef(fmaf(-value, value, 1)) : 1; }
 
  private:
   DEVICE static i64 across(const Strides& strides) { return kQuery ? strides.query : strides.key; }
   DEVICE static i64 along(const Strides& strides) { return kQuery ? strides.key : strides.query; }
   DEVICE static int inside(const Params& p, int column) { return min(column, capacity<kOther<kSide>>(p) - 1); }
 };
+
+// Turns a fragment of dot products into the values of their scores, if those are factored.
+template <int N, Side kSide>
+DEVICE void factor_scores(const Params& p, float (&dots)[N / 2], const Line<kSide> (&lines)[2], int first) {
+#pragma unroll
+  for (int i = 0; kFactoredScores && i < N / 2; ++i)
+    dots[i] = lines[row_of(i)].score(p, dots[i], first + column_of(i), 0).value;
+}
 
 // Sets the hidden scores of a fragment of N columns from `first` to minus infinity. The whole warp calls this.
 template <int N, Side kSide>

@@ -5,46 +5,81 @@
 
 namespace jaxflash::cuda {
 
-// Keeps a finite logit finite: an empty row's L is its sink, which may be finfo.min.
-DEVICE float to_base2(float logit) { return __fmul_rn(logit, logit < -kFloatMax / 2 ? 1 : kLog2E); }
+// A row's maximum is subtracted apart from the log of its sum, where that costs little beside the other options.
+// Otherwise the two are added up, and the rare row whose maximum is too large for that is marked.
+inline constexpr bool kStatsHaveMax = !kFactoredScores;
+
+// The part of L that a row's statistics leave out.
+DEVICE float max_set_apart(float row_max) { return kStatsHaveMax || fabsf(row_max) > kModerateScore ? row_max : 0; }
 
 struct RowStats {
   float lse;    // in base 2. Plus infinity for padding and empty rows, so that their weights are zero
-  float delta;  // sum(dO * O) - dL
-  float max;    // with a bias only
+  float delta;  // sum(dO * O) - dL. Without kStatsHaveMax, its last bit marks a row whose `lse` lacks the maximum
+  float max;    // with kStatsHaveMax only
 
   // `query` may be in the padding. `out_dot` is its sum(dO * O), which counts only inside the length.
   DEVICE static RowStats of(const Params& p, int batch, int query, int head, float out_dot) {
     const i64 row = row_index(p, batch, min(query, p.queries - 1), head);
-    const float lse = p.lse[row], max = kHasBias ? p.row_max[row] : 0, d_lse = p.d_lse ? p.d_lse[row] : 0;
-    const float delta = (query < length<Side::kQuery>(p, batch) ? out_dot : 0) - d_lse;
+    const float lse = p.lse[row], max = p.row_max[row], d_lse = p.d_lse ? p.d_lse[row] : 0;
+    const float apart = max_set_apart(max);
+    float delta = (query < length<Side::kQuery>(p, batch) ? out_dot : 0) - d_lse;
+    if constexpr (!kStatsHaveMax) delta = __uint_as_float(__float_as_uint(delta) & ~1u | (apart != 0));
     const bool empty = (query >= p.queries) | (lse == -infinity());
-    return {empty ? infinity() : to_base2(lse), empty ? 0 : delta, empty ? 0 : max};
+    return {empty ? infinity() : ((max - apart) + lse) * kLog2E, empty ? 0 : delta, empty ? 0 : apart};
   }
+
+  DEVICE static bool is_marked(float delta) { return !kStatsHaveMax && __float_as_uint(delta) & 1; }
 
   DEVICE static i64 index(const Params& p, int batch, int head, int query) {
     return (i64(batch) * p.heads + head) * p.padded_queries + query;
   }
 
   DEVICE static RowStats load(const Params& p, i64 index) {
-    return {p.stat_lse[index], p.stat_delta[index], kHasBias ? p.stat_max[index] : 0};
+    return {p.stat_lse[index], p.stat_delta[index], kStatsHaveMax ? p.stat_max[index] : 0};
   }
 
   DEVICE void store(const Params& p, i64 index) const {
     p.stat_lse[index] = lse;
     p.stat_delta[index] = delta;
-    if constexpr (kHasBias) p.stat_max[index] = max;
+    if constexpr (kStatsHaveMax) p.stat_max[index] = max;
   }
 
-  // The softmax weight of the sink.
-  DEVICE float sink_weight(float sink) const { return fast_exp2(to_base2(sink - max) - lse); }
+  // The softmax weight of the sink. Here `max` is what was set apart, with or without kStatsHaveMax.
+  DEVICE float sink_weight(float sink) const { return fast_exp2(fmaf(sink - max, kLog2E, -lse)); }
 
-  // The softmax weight of a value from Line::score, and its logarithm in base 2.
-  DEVICE float weight(const Params& p, float score) const { return fast_exp2(exponent(p, score)); }
-  DEVICE float exponent(const Params& p, float score) const {
-    return fmaf(kHasBias ? score - max : score, kPlainScores ? p.scale * kLog2E : kLog2E, -lse);
+  // The softmax weight of a value from Line::score, and its logarithm in base 2. A marked row's values have been
+  // through `recentre`.
+  DEVICE float weight(const Params& p, float value) const { return fast_exp2(exponent(p, value)); }
+  DEVICE float exponent(const Params& p, float value) const {
+    return fmaf(kStatsHaveMax ? value - max : value, score_unit(p) * kLog2E, -lse);
   }
 };
+
+DEVICE float max_set_apart(const Params& p, QueryPlace place) {
+  return max_set_apart(p.row_max[row_index(p, place.batch, min(place.token, p.queries - 1), place.head)]);
+}
+
+DEVICE float less_max(const Params& p, float value, float max) {
+  return max == 0 ? value : in_units(p, whole_score(p, value) - max);
+}
+
+// Subtracts their maximum from the values of marked queries, if any lane `sees_mark`. place_of(i) is value i's query.
+// The whole warp calls this.
+template <int kValues, typename PlaceOf>
+DEVICE void recentre(const Params& p, float (&values)[kValues], bool sees_mark, PlaceOf place_of) {
+  if constexpr (!kStatsHaveMax) {
+    if (!__any_sync(kAllLanes, sees_mark)) return;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = less_max(p, values[i], max_set_apart(p, place_of(i)));
+  }
+}
+
+// The same for a fragment whose rows are queries. place_of(row) is a row's query.
+template <int kValues, typename PlaceOf>
+DEVICE void recentre(const Params& p, float (&values)[kValues], const RowStats (&stats)[2], PlaceOf place_of) {
+  const bool sees_mark = RowStats::is_marked(stats[0].delta) | RowStats::is_marked(stats[1].delta);
+  recentre(p, values, sees_mark, [&](int i) { return place_of(row_of(i)); });
+}
 
 // The sum of products of two 16-byte vectors of Element.
 DEVICE float vector_dot(uint4 a, uint4 b) {
@@ -70,15 +105,26 @@ DEVICE void sum_head_gradients(const Params& p, i64 head) {
     return *reinterpret_cast<const float4*>(stat + head * p.padded_queries + query);
   };
   const auto share = [&](float lse, float delta, float max) {
-    return RowStats{lse, delta, max}.sink_weight(sink) * delta;
+    return RowStats::is_marked(delta) ? 0 : RowStats{lse, delta, max}.sink_weight(sink) * delta;
   };
   float d_sink = 0, d_scale = 0;
+  bool sees_mark = false;
 #pragma unroll kUnroll
   for (int query = 4 * lane_index(); p.d_sinks && query < p.padded_queries; query += 128) {
     const float4 lse = four(p.stat_lse, query), delta = four(p.stat_delta, query);
-    const float4 max = kHasBias ? four(p.stat_max, query) : float4{};
+    const float4 max = kStatsHaveMax ? four(p.stat_max, query) : float4{};
     d_sink -= (share(lse.x, delta.x, max.x) + share(lse.y, delta.y, max.y)) +
               (share(lse.z, delta.z, max.z) + share(lse.w, delta.w, max.w));
+    sees_mark |= RowStats::is_marked(delta.x) | RowStats::is_marked(delta.y) | RowStats::is_marked(delta.z) |
+                 RowStats::is_marked(delta.w);
+  }
+  if (__any_sync(kAllLanes, sees_mark)) {
+#pragma unroll 1
+    for (int query = lane_index(); query < p.queries; query += 32) {
+      RowStats stats = RowStats::load(p, head * p.padded_queries + query);
+      stats.max = p.row_max[row_index(p, u32(head) / p.heads, query, u32(head) % p.heads)];
+      if (RowStats::is_marked(stats.delta)) d_sink -= stats.sink_weight(sink) * stats.delta;
+    }
   }
   if constexpr (!kPlainScale) {
 #pragma unroll 4

@@ -1,7 +1,8 @@
 // Online softmax over the two rows that a thread holds.
 //
 // Any reference near a row's maximum gives the same result, so the maximum is found on the first tile and then kept
-// for as long as the weights stay small. Most tiles thus skip the maximum, its shuffles and the rescaling.
+// for as long as the weights stay small. Most tiles thus skip the maximum, its shuffles and the rescaling, and take one
+// multiply-add for each exponent. That rounds the reference, so a warp with a huge one subtracts it exactly instead.
 #pragma once
 
 #include "common/line.cuh"
@@ -16,25 +17,22 @@ struct RowResult {
 struct Softmax {
   // Keeps every weight inside float16's range.
   static constexpr float kMaxPartialSum = 1 << 14;
-  static constexpr float kSumRange = 0x1p48f;        // leaves the weighted values 2^80 either way in float32
-  static constexpr float kMaxFoldedReference = 256;  // whose rounding in base 2 costs no 16-bit precision
+  static constexpr float kSumRange = 0x1p48f;  // leaves the weighted values 2^80 either way in float32
   static constexpr float kNoReference = -kFloatMax;
 
-  // In base 2 with plain scores. Otherwise in the scores' own units, since scaling finfo.min would overflow.
-  float reference[2] = {kNoReference, kNoReference};
-  float sum[2] = {};  // this thread's share
+  float reference[2] = {kNoReference, kNoReference};  // whole scores
+  float sum[2] = {};                                  // this thread's share
 
-  // Takes in a tile of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of values i and
-  // i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
-  // kFolds saves an instruction for each score that is not plain, by scaling a moderate reference to base 2 first.
-  template <bool kFirst = false, bool kFolds = false, int kScores, int kOutputs, typename Emit>
-  DEVICE void add(const Params& p, const float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
-    const float to_base2 = p.scale * kLog2E;
+  // Takes in a tile of the values of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of
+  // values i and i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
+  template <bool kFirst = false, int kScores, int kOutputs, typename Emit>
+  DEVICE void add(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
     float partial[2];
     bool fits = false;
-    if (!kFirst && (!kFolds || is_moderate())) {
-      weigh<kFolds>(p, scores, partial, emit);
-      fits = __all_sync(kAllLanes, partial[0] + partial[1] <= kMaxPartialSum);
+    // Beside a bias, huge references are common enough to look for them first.
+    if (!kFirst && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
+      weigh(scores, score_unit(p) * kLog2E, reference, partial, emit);
+      fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kFactoredScores | can_fold()));
     }
     if (!fits) {
       float shrink[2];
@@ -43,8 +41,8 @@ struct Softmax {
         float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
         for (int i = 4 + 2 * row; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-        const float raised = fmaxf(reference[row], quad_max(fmaxf(even, odd)) * (kPlainScores ? to_base2 : 1));
-        shrink[row] = exp_of_units(reference[row] - raised);
+        const float raised = fmaxf(reference[row], whole_score(p, quad_max(fmaxf(even, odd))));
+        shrink[row] = fast_exp(reference[row] - raised);
         reference[row] = raised;
         if constexpr (!kFirst) sum[row] *= shrink[row];
       }
@@ -52,7 +50,13 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < kOutputs; ++i) out[i] *= shrink[row_of(i)];
       }
-      weigh(p, scores, partial, emit);
+      const bool is_moderate = __all_sync(kAllLanes, can_fold());
+      if (!is_moderate) {
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) scores[i] = whole_score(p, scores[i]) - reference[row_of(i)];
+      }
+      const float from[] = {is_moderate ? reference[0] : 0, is_moderate ? reference[1] : 0};
+      weigh(scores, is_moderate ? score_unit(p) * kLog2E : kLog2E, from, partial, emit);
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) sum[row] = kFirst ? partial[row] : sum[row] + partial[row];
@@ -61,10 +65,10 @@ struct Softmax {
   // Like `add`, for rows that have no other scores; `is_empty(row)` says that one has none at all. bfloat16 has the
   // range to hold most rows' weights with a reference of zero, so that is tried first.
   template <int kScores, typename IsEmpty, typename Emit>
-  DEVICE void add_all(const Params& p, const float (&scores)[kScores], IsEmpty is_empty, Emit emit) {
+  DEVICE void add_all(const Params& p, float (&scores)[kScores], IsEmpty is_empty, Emit emit) {
     if constexpr (kSame<Element, bf16>) {
       reference[0] = reference[1] = 0;
-      weigh(p, scores, sum, emit);
+      weigh(scores, score_unit(p) * kLog2E, reference, sum, emit);
       const auto fits = [&](int row) {
         return (sum[row] <= kSumRange) & ((sum[row] >= 1 / kSumRange) | is_empty(row));
       };
@@ -81,32 +85,30 @@ struct Softmax {
   }
 
   DEVICE static RowResult finish(const Params& p, float reference, float sum, float sink) {
-    const float sink_units = kPlainScores ? sink * kLog2E : sink;
-    const float top = fmaxf(reference, sink_units), shrink = exp_of_units(reference - top);
-    const float total = sum * shrink + exp_of_units(sink_units - top);
+    const float top = fmaxf(reference, sink), shrink = fast_exp(reference - top);
+    const float total = sum * shrink + fast_exp(sink - top);
     const float factor = __fdividef(kHasDropout ? shrink * p.keep_scale : shrink, total);
     const float log_total = kSame<Element, float> ? logf(total) : __logf(total);
-    const float lse = kHasBias ? log_total : (kPlainScores ? top * kLn2 : top) + log_total;
-    const bool empty = sum == 0;
-    return {empty ? 0 : factor, empty ? sink : lse, kHasBias && !empty ? top : 0};
-  }
-
-  DEVICE static float exp_of_units(float difference) {
-    return fast_exp2(kPlainScores ? difference : difference * kLog2E);
+    const float finite_sink = fabsf(sink) <= kFloatMax ? sink : 0;
+    return sum == 0 ? RowResult{0, sink - finite_sink, finite_sink} : RowResult{factor, log_total, top};
   }
 
  private:
-  DEVICE bool is_moderate() const {
-    return __all_sync(kAllLanes, fmaxf(fabsf(reference[0]), fabsf(reference[1])) <= kMaxFoldedReference);
+  // Any visible score overflows from no reference, and so raises it, unless a bias has made that score as low.
+  DEVICE bool can_fold() const {
+    const auto is_moderate = [](float x) {
+      return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoReference);
+    };
+    return is_moderate(reference[0]) & is_moderate(reference[1]);
   }
 
-  // Emits the weights under the present reference, and sets `sums` to this thread's share of each row's.
-  template <bool kFolded = false, int kScores, typename Emit>
-  DEVICE void weigh(const Params& p, const float (&scores)[kScores], float (&sums)[2], Emit emit) const {
+  // Emits the weights 2^(score * to_base2) / e^from, and sets `sums` to this thread's share of each row's.
+  template <int kScores, typename Emit>
+  DEVICE static void weigh(const float (&scores)[kScores], float to_base2, const float (&from)[2], float (&sums)[2],
+                           Emit emit) {
+    // Rounding towards zero keeps kNoReference finite.
     const auto weight = [&](int i) {
-      const float from = reference[row_of(i)];
-      if constexpr (kFolded) return fast_exp2(fmaf(scores[i], kLog2E, -from * kLog2E));
-      return exp_of_units(kPlainScores ? fmaf(scores[i], p.scale * kLog2E, -from) : scores[i] - from);
+      return fast_exp2(fmaf(scores[i], to_base2, __fmul_rz(from[row_of(i)], -kLog2E)));
     };
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
@@ -121,6 +123,10 @@ DEVICE float sink_of(const Params& p, int batch, int head) {
   return p.sinks ? p.sinks[u32(batch * p.heads + head)] : -infinity();
 }
 
+struct QueryPlace {
+  int batch, token, head;  // the token may be beyond the arrays
+};
+
 // A query's index in arrays of shape [batch, queries, heads]. The API keeps those under 2^31 elements.
 DEVICE i64 row_index(const Params& p, int batch, int query, int head) {
   return (u32(batch) * p.queries + query) * p.heads + head;
@@ -129,7 +135,7 @@ DEVICE i64 row_index(const Params& p, int batch, int query, int head) {
 DEVICE void store_residuals(const Params& p, i64 row, const RowResult& result) {
   if (!p.lse) return;
   p.lse[row] = result.lse;
-  if constexpr (kHasBias) p.row_max[row] = result.row_max;
+  p.row_max[row] = result.row_max;
 }
 
 }  // namespace jaxflash::cuda

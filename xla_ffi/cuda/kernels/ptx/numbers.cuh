@@ -40,6 +40,13 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float to_float(f16 x) {

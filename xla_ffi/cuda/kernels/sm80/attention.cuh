@@ -1,6 +1,7 @@
 // The forward pass over one block of query rows, which the forward and the decode kernel share.
 #pragma once
 
+#include "common/dropout.cuh"
 #include "sm80/key_stream.cuh"
 
 namespace jaxflash::cuda::sm80 {
@@ -71,10 +72,10 @@ struct Attention {
   }
 
   DEVICE void weigh(const Params& p, int strip, const Line<Side::kQuery> (&lines)[2], int first,
-                    const float (&scores)[kKeys / 2], Operand (&weights)[kKeys / 16]) {
-    const RowBits<kKeys> kept[] = {lines[0].kept<kKeys>(p, first), lines[1].kept<kKeys>(p, first)};
+                    float (&scores)[kKeys / 2], Operand (&weights)[kKeys / 16]) {
+    const auto kept = Kept<kKeys>::of_any_heads(p, lines, first);
     softmax[strip].add(p, scores, out[strip], [&](int i, float low, float high) {
-      weights[i / 8].set(i, kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
+      weights[i / 8].set(i, kept[i] ? low : 0, kept[i + 1] ? high : 0);
     });
   }
 };

@@ -1,6 +1,6 @@
 // The gradient of the bias, in a fixed order: a block owns a tile of it, and walks all that broadcasts onto that tile.
 #include "common/sharers.cuh"
-#include "sm80/score_gradient.cuh"
+#include "sm80/strip_gradient.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
@@ -9,7 +9,7 @@ using DOutTile = Tile<kQueries, kValueWidth>;
 using KeyTile = Tile<kKeys, kHeadWidth>;
 using ValueTile = Tile<kKeys, kValueWidth>;
 static_assert(QueryTile::kBytes + DOutTile::kBytes + KeyTile::kBytes + ValueTile::kBytes == kSharedBytes);
-static_assert(kQueries == 16 * kWarps && sizeof(float) * kQueries * kKeys <= kSharedBytes);
+static_assert(!kFactoredScores && kQueries == 16 * kWarps && sizeof(float) * kQueries * kKeys <= kSharedBytes);
 
 struct Corner {
   int batch, head, first_query, first_key;

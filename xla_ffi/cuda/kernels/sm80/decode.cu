@@ -79,7 +79,7 @@ struct Partial {
 
   // Takes a reference that is no lower than the present one.
   DEVICE void raise_to(float top) {
-    const float shrink = Softmax::exp_of_units(reference - top);
+    const float shrink = fast_exp(reference - top);
     *this = {top, sum * shrink, {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink}};
   }
 

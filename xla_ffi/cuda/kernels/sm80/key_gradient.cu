@@ -4,14 +4,14 @@
 // memory. The second multiplies them into dK and dV, which stay in registers, and into a share of dQ, which is added to
 // global memory. Each product has its own division among the warps, so one design serves every head size.
 #include "sm80/lines.cuh"
-#include "sm80/score_gradient.cuh"
+#include "sm80/strip_gradient.cuh"
 #include "sm80/sums.cuh"
 #include "sm80/walk.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
 inline constexpr bool kNeedsScoreGradient = kWantsQuery || kWantsKey || kWantsBias;
-inline constexpr int kStats = kHasBias ? 3 : 2;
+inline constexpr int kStats = kStatsHaveMax ? 3 : 2;
 static_assert(kStatsPadding % kQueries == 0 && kStatsPadding % kKeys == 0 && kStages <= 2);
 
 using KeyTile = Tile<kKeys, kHeadWidth>;
@@ -74,17 +74,27 @@ struct Stage {
   // Those of the query in column `i` of a fragment that starts `first` queries into the stage.
   DEVICE RowStats stats(const Params& p, int batch, Visit visit, int first, int i) const {
     const auto read = [&](int which) {
-      const float* all = kHoldsStats ? reinterpret_cast<const float*>(memory + kTileBytes) + which * kQueries
-                                     : in_global(p, batch, visit, which);
-      const float2 pair = *reinterpret_cast<const float2*>(all + first + column_of(i / 4 * 4));
+      const float2 pair = *reinterpret_cast<const float2*>(stat(p, batch, visit, which) + first + column_of(i / 4 * 4));
       return i % 2 ? pair.y : pair.x;
     };
-    return {read(0), read(1), kHasBias ? read(2) : 0};
+    return {read(0), read(1), kStatsHaveMax ? read(2) : 0};
+  }
+
+  // The lanes look at one each of N queries.
+  template <int N>
+  DEVICE bool sees_mark(const Params& p, int batch, Visit visit, int first) const {
+    static_assert(N <= 32);
+    return RowStats::is_marked(stat(p, batch, visit, 1)[first + anew(lane_index()) % N]);
   }
 
  private:
+  DEVICE const float* stat(const Params& p, int batch, Visit visit, int which) const {
+    return kHoldsStats ? reinterpret_cast<const float*>(memory + kTileBytes) + which * kQueries
+                       : in_global(p, batch, visit, which);
+  }
+
   DEVICE static const float* in_global(const Params& p, int batch, Visit visit, int which) {
-    const float* array = which == 0 ? p.stat_lse : which == 1 || !kHasBias ? p.stat_delta : p.stat_max;
+    const float* array = which == 0 ? p.stat_lse : which == 1 || !kStatsHaveMax ? p.stat_delta : p.stat_max;
     return array + RowStats::index(p, batch, visit.head, visit.first);
   }
 };
@@ -108,10 +118,13 @@ DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& st
   constexpr int N = kQueriesAtOnce < PairGrid::kWidth ? kQueriesAtOnce : PairGrid::kWidth;
   const int first = visit.first + column;
   float dots[kKeyStrips][N / 2] = {}, d_weights[kKeyStrips][N / 2] = {};
-  multiply<Over::kHead, kHeadSize>(dots, View<KeyTile>{memory.keys, PairGrid::row()}.left(),
-                                   View<QueryTile>{stage.queries(), column, 0, anew(lane_index())}.right_transposed());
+  multiply<Over::kHeadMirrored, kHeadSize>(
+      dots, View<KeyTile>{memory.keys, PairGrid::row()}.left(),
+      View<QueryTile>{stage.queries(), column, 0, anew(lane_index())}.right_transposed());
   meanwhile();
-  lines.hide<N>(p, dots, first, visit.mixed, block.describe(p));
+  lines.prepare<N>(p, dots, first, visit.mixed, block.describe(p));
+  recentre(p, reinterpret_cast<float (&)[kKeyStrips * N / 2]>(dots), stage.sees_mark<N>(p, block.batch, visit, column),
+           [&](int i) { return QueryPlace{block.batch, first + column_of(i % (N / 2)), visit.head}; });
   if constexpr (kNeedsScoreGradient) {
     multiply<Over::kHead, kValueSize>(d_weights, View<ValueTile>{memory.values, PairGrid::row()}.left(),
                                       View<DOutTile>{stage.d_out(), column}.right_transposed());

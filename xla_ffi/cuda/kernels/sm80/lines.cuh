@@ -40,6 +40,14 @@ struct Lines {
 #pragma unroll
     for (int strip = 0; strip < kCount; ++strip) cuda::hide<N>(p, scores[strip], lines.of_strip[strip], first, mixed);
   }
+
+  // What the backward kernels do to their dot products first.
+  template <int N, typename Describe>
+  DEVICE void prepare(const Params& p, float (&dots)[kCount][N / 2], int first, bool mixed, Describe describe) const {
+#pragma unroll
+    for (int strip = 0; strip < kCount; ++strip) factor_scores<N>(p, dots[strip], of_strip[strip], first);
+    hide<N>(p, dots, first, mixed, describe);
+  }
 };
 
 }  // namespace jaxflash::cuda::sm80

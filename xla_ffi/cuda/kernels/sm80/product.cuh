@@ -23,8 +23,9 @@ struct Operand {
 };
 
 // What a product sums over. Tensor cores truncate at each addition, which biases a long float32 sum: such a sum is made
-// in short pieces, which are then added with rounding.
-enum class Over { kHead, kTokens };
+// in short pieces, which are then added with rounding. A mirrored product has its operands swapped, and adds its parts
+// in the order that gives the same bits.
+enum class Over { kHead, kHeadMirrored, kTokens };
 
 template <Over kOver>
 DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& right) {
@@ -34,7 +35,8 @@ DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& ri
 #pragma unroll
   for (int order = kParts - 1; order >= 0; --order) {
 #pragma unroll
-    for (int part = 0; part <= order; ++part) {
+    for (int step = 0; step <= order; ++step) {
+      const int part = kOver == Over::kHeadMirrored ? order - step : step;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         mma<Part>((kInPieces ? piece : sum) + 4 * half, left.parts[part], right.parts[order - part] + 2 * half);
@@ -52,7 +54,8 @@ DEVICE void multiply_operands(float* sum, const Operand& left, const Operand& ri
 // the registers hold. A loop breaks up the long products, and a branch that is always taken the wide ones.
 template <Over kOver, int kDepth, int kStrips, int kValues, typename Left, typename Right>
 DEVICE void multiply(float (&sums)[kStrips][kValues], Left left, Right right) {
-  constexpr int kSteps = ceil_div(kDepth, 16), kUnroll = kOver == Over::kHead && kParts > 1 && kSteps > 4 ? 2 : kSteps;
+  constexpr int kSteps = ceil_div(kDepth, 16),
+                kUnroll = kOver != Over::kTokens && kParts > 1 && kSteps > 4 ? 2 : kSteps;
   constexpr int kColumns = kValues / 8,
                 kStretch = kParts > 1 && kColumns > 4 ? (kParts * kColumns > 24 ? 2 : 4) : kColumns;
 #pragma unroll kUnroll

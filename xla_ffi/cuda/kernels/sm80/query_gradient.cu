@@ -1,6 +1,6 @@
 // The gradients of the queries and of a traced scale, in a fixed order: a block owns query rows and walks the keys.
 #include "sm80/key_stream.cuh"
-#include "sm80/score_gradient.cuh"
+#include "sm80/strip_gradient.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
@@ -36,7 +36,14 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void query_gradient(const _
     const auto keys = stream.take_keys();
     multiply<Over::kHead, kHeadSize>(dots, View<QueryTile>{queries, block.first_of_warp()}.left(),
                                      keys.right_transposed());
-    lines.hide<kKeys>(p, dots, stream.first_key(), stream.mixed(), block.describe(p));
+    lines.prepare<kKeys>(p, dots, stream.first_key(), stream.mixed(), block.describe(p));
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      recentre(p, dots[strip], stats[strip], [&](int half) {
+        const QueryRow row = block.row(p, block.first_of_warp() + 16 * strip + 8 * half + anew(lane_index()) / 4);
+        return QueryPlace{block.batch, row.token, row.head};
+      });
+    }
 
     Operand d_dots[kStrips][kKeys / 16];
 #pragma unroll

@@ -2,7 +2,7 @@
 //
 // A block takes one tile of it, and recomputes the scores of every batch entry and head that share that tile. The sum
 // stays in registers, so it has a fixed order and is written once, in the bias's own type.
-#include "common/row_stats.cuh"
+#include "common/score_gradient.cuh"
 #include "common/sharers.cuh"
 #include "sm90/params.h"
 #include "sm90/tile.cuh"
@@ -138,14 +138,13 @@ DEVICE void add_sharer(const Params& p, Shared& shared, int consumer, u32 item, 
     }
   }
   hide<kKeyTile>(p, dots, lines, key, true);
-  const RowBits<kKeyTile> kept[] = {lines[0].kept<kKeyTile>(p, key), lines[1].kept<kKeyTile>(p, key)};
+  const auto kept = Kept<kKeyTile>::of_one_head(p, lines, key);
   await_products<0>(d_weights);
   shared.operand_ring.release(use);
 #pragma unroll
   for (int i = 0; i < kKeyTile / 2; ++i) {
     const RowStats& row = stats[row_of(i)];
-    const float d_weight = through_dropout(p, d_weights[i], kept[row_of(i)][rank_of(i)]);
-    sums[i] = fmaf(row.weight(p, dots[i]), d_weight - row.delta, sums[i]);
+    sums[i] = fmaf(row.weight(p, dots[i]), weight_excess(p, d_weights[i], kept[i], row.delta), sums[i]);
   }
 }
 

@@ -15,13 +15,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 * kConsumers);
 
-// `lean_step` needs fewer registers than `step`, and is faster for narrow heads.
-inline constexpr bool kWide = kHeadWidth + kValueWidth > 128;
-inline constexpr bool kLean = kSpareRegisters && kWantKey && (kWantQuery || !kWide);
-
 // Where registers are scarcest, the lines are not kept: the steps that need them find them again.
 inline constexpr bool kCrowded = kHeadWidth + kValueWidth > 192;
-inline constexpr bool kRefindsLines = kCrowded && kPlainScores && !kHasDropout && (kLean || kHasSegments || kHasMask);
+inline constexpr bool kScoresNeedLines = !kFactoredScores || kHasAlibi || kHasDropout;
+inline constexpr bool kRefindsLines = kCrowded && (kLean || (!kScoresNeedLines && (kHasSegments || kHasMask)));
+static_assert(kWantKey || !kLean);
 
 // The queries that all of a warp's keys see.
 DEVICE Span seen_by_all(const Lines& lines) {
@@ -51,16 +49,13 @@ struct OwnKeys {
         keys(shared.buffers.keys[key_stage], 64 * consumer),
         values(shared.buffers.values[key_stage], 64 * consumer) {
     find_lines(p, work, first_key(), lines);
-    if constexpr (kRefindsLines) open = seen_by_all(lines);
+    if constexpr (kRefindsLines && !kScoresNeedLines) open = seen_by_all(lines);
   }
 
   DEVICE int first_key() const { return work.first_key + 64 * consumer; }
 
   // Both steps leave their last products in flight.
   DEVICE void step(u32 use, u32 stage, int query) {
-    const QueryStep& step = shared.control.steps[stage];
-    Kept kept;
-    start_step(p, batch, step.head, query, lines, kept);
     float dots[kQueryTile / 2], d_weights[kQueryTile / 2];
     u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     begin_products();
@@ -70,30 +65,30 @@ struct OwnKeys {
       values.times_transpose(d_weights, shared.buffers.d_outs[stage]);
       commit_products();
     }
-    query = prepare_lines(step, query);
-    const EarlyStat lses(step.lse);
+    const Step step = start(stage, query);
+    const EarlyStat lses(step.queries.lse);
     await_products<kWantKey>(dots);
-    weigh(p, lines, step, lses, query, shared.buffers.bias[stage], consumer, kept, dots, weights);
-    const EarlyStat deltas(step.delta);
+    step.weigh(lses, dots, weights);
+    const EarlyStat deltas(step.queries.delta);
     add_to_values(stage, weights);
     if constexpr (kWantKey) {
       await_products<kWantValue>(d_weights);
-      differentiate(p, deltas, kept, dots, d_weights, d_dots);
+      step.differentiate(deltas, dots, d_weights, d_dots);
       add_to_keys(use, stage, d_dots);
     }
   }
 
-  // S and dP share an accumulator, and the weights are rounded only once dP has become dS.
+  // S and dP share an accumulator, and the weights are rounded only once dP has become dS. That takes fewer registers,
+  // and is faster for narrow heads. It needs every score's slope to be one.
   DEVICE void lean_step(u32 use, u32 stage, int query, const Turns<kLean>& turns) {
-    const QueryStep& step = shared.control.steps[stage];
     float product[kQueryTile / 2], weights[kQueryTile / 2];
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
-    query = prepare_lines(step, query);
-    const EarlyStat lses(step.lse);
+    const Step step = start(stage, query);
+    const ColumnStat<kCrowded && kHasAlibi ? 0 : kQueryTile / 8> lses(step.queries.lse);
     await_products<0>(product);
-    hide<kQueryTile>(p, product, lines, query, false);
+    step.prepare(product);
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; ++i)
       weights[i] = RowStats{i % 2 ? lses[i].y : lses[i].x}.exponent(p, product[i]);
@@ -105,13 +100,14 @@ struct OwnKeys {
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; ++i) weights[i] = fast_exp2(weights[i]);
     pin(weights);
-    const ColumnStat<kCrowded ? 3 : kQueryTile / 8> deltas(step.delta);
+    const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasDropout ? 2 : 3> deltas(step.queries.delta);
     await_products<0>(product, weights);
 
     u32 rounded_weights[kQueryTile / 4], d_dots[kQueryTile / 4];
-    differentiate(p, deltas, {RowBits<kQueryTile>::all(), RowBits<kQueryTile>::all()}, weights, product, d_dots);
+    step.differentiate(deltas, weights, product, d_dots);
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2) rounded_weights[i / 2] = pack<Element>(weights[i], weights[i + 1]);
+    for (int i = 0; i < kQueryTile / 2; i += 2)
+      rounded_weights[i / 2] = step.round_weights(i, weights[i], weights[i + 1]);
     turns.take();
     pin(d_dots), pin(d_key);
     add_to_values(stage, rounded_weights);
@@ -119,18 +115,50 @@ struct OwnKeys {
     turns.hand_on();
   }
 
- private:
-  // Returns `query` in a uniform register. This comes late, so that the first product does not wait for its load.
-  DEVICE int prepare_lines(const QueryStep& step, int query) {
-    query = uniform(query);
-    if constexpr (kRefindsLines) {
-      lines[0] = lines[1] = {.reach = {open}};
-      if (query < open.begin || query + kQueryTile > open.end || (kHasMask && uniform(step.mixed))) {
-        find_lines(p, work, first_key(), lines);
-        lines[0].set_head(p, batch, step.head), lines[1].set_head(p, batch, step.head);
-      }
+  // As lean, for any score: each pair's weight and factor wait for dP rounded, in the room of one number.
+  DEVICE void packed_step(u32 use, u32 stage, int query, const Turns<kLean>& turns) {
+    float product[kQueryTile / 2], factors[kQueryTile / 2];
+    u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
+    begin_products();
+    keys.times_transpose(product, shared.buffers.queries[stage]);
+    commit_products();
+    const Step step = start(stage, query);
+    const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasSegments ? 0 : 2> lses(step.queries.lse);
+    await_products<0>(product);
+    step.for_pairs(lses, product, step.prepare(product), [&](int i, Pair low, Pair high) {
+      weights[i / 2] = step.round_weights(i, low.weight, high.weight);
+      d_dots[i / 2] = pack<Element>(low.factor(lines[row_of(i)]), high.factor(lines[row_of(i)]));
+    });
+
+    turns.take();
+    begin_products(d_dots, weights, product);
+    values.times_transpose(product, shared.buffers.d_outs[stage]);
+    commit_products();
+    add_to_values(stage, weights);
+    turns.hand_on();
+    const ColumnStat<kCrowded ? 2 : kQueryTile / 8> deltas(step.queries.delta);
+    await_products<kWantValue>(product, d_dots);
+#pragma unroll
+    for (int i = 0; i < kQueryTile / 2; i += 2) {
+      const float2 pair = unpack<Element>(d_dots[i / 2]);
+      factors[i] = pair.x, factors[i + 1] = pair.y;
     }
-    return query;
+    step.differentiate(deltas, factors, product, d_dots);
+    add_to_keys(use, stage, d_dots);
+  }
+
+ private:
+  // `query` goes into a uniform register this late so that the first product does not wait for its load.
+  DEVICE Step start(u32 stage, int query) {
+    const QueryStep& queries = shared.control.steps[stage];
+    query = uniform(query);
+    if constexpr (kRefindsLines && !kScoresNeedLines) lines[0] = lines[1] = {.reach = {open}};
+    if (!kRefindsLines || kScoresNeedLines || query < open.begin || query + kQueryTile > open.end ||
+        (kHasMask && uniform(queries.mixed))) {
+      if constexpr (kRefindsLines) find_lines(p, work, first_key(), lines);
+      lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
+    }
+    return {p, lines, queries, shared.buffers.bias[stage], batch, query, consumer};
   }
 
   DEVICE void add_to_values(u32 stage, u32 (&weights)[kQueryTile / 4]) {
@@ -171,8 +199,10 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
         control.query_ring.release(use);
         continue;
       }
-      if constexpr (kLean) {
+      if constexpr (kLean && kFactoredScores && !kHasSoftcap) {
         own.lean_step(use, stage, query, turns);
+      } else if constexpr (kLean) {
+        own.packed_step(use, stage, query, turns);
       } else {
         own.step(use, stage, query);
       }

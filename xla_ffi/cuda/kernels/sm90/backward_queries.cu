@@ -2,7 +2,7 @@
 //
 // dQ stays in registers until it is whole, so it needs no float32 buffer and its sums have a fixed order. With
 // kWritesStats this kernel also finds the row statistics, which saves a pass over dO.
-#include "common/row_stats.cuh"
+#include "common/score_gradient.cuh"
 #include "sm90/query_major.cuh"
 
 namespace jaxflash::cuda {
@@ -20,7 +20,8 @@ struct Rows {
   DEVICE static void prefetch_stats(const Params& p, int batch, int head, int token, int tokens) {
 #pragma unroll 1
     for (int query = token + lane_index(); kWritesStats && query < min(token + tokens, p.queries); query += 32)
-      prefetch_to_l2(p.lse + row_index(p, batch, query, head));
+      prefetch_to_l2(p.lse + row_index(p, batch, query, head)),
+          prefetch_to_l2(p.row_max + row_index(p, batch, query, head));
   }
 
   DEVICE static void prefetch(const QueryMajor& plan, Coordinates at) {
@@ -61,38 +62,40 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
                           float (&d_weights)[kKeyTile / 2], u32 (&d_dots)[kKeyTile / 4], float (&d_scale)[2]) {
   const Params& p = walk.p;
   const int key = step.first_key;
-  const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, key), walk.lines[1].kept<kKeyTile>(p, key)};
-  const auto d_score = [&](int i, float weight) {
-    return weight * (through_dropout(p, d_weights[i], kept[row_of(i)][rank_of(i)]) - stats[row_of(i)].delta);
-  };
+  const auto kept = Kept<kKeyTile>::of_one_head(p, walk.lines, key);
+  const auto excess = [&](int i) { return weight_excess(p, d_weights[i], kept[i], stats[row_of(i)].delta); };
 
-  if constexpr (kPlainScores) {
+  if constexpr (kFactoredScores) {
     await_products<1>(dots);
-    hide<kKeyTile>(p, dots, walk.lines, key, step.mixed);
+    Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed);
+    recentre(p, dots, stats, [&](int row) { return walk.row(row); });
 #pragma unroll
-    for (int i = 0; i < kKeyTile / 2; ++i) dots[i] = stats[row_of(i)].weight(p, dots[i]);
+    for (int i = 0; i < kKeyTile / 2; ++i) {
+      const auto& line = walk.lines[row_of(i)];
+      dots[i] = Pair::of(p, line, stats[row_of(i)], dots[i], 0, 0, true).factor(line);
+    }
     pin(dots);
     await_products<0>(d_weights);
     walk.shared.value_ring.release(walk.use);
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 2)
-      d_dots[i / 2] = pack<Element>(d_score(i, dots[i]), d_score(i + 1, dots[i + 1]));
+      d_dots[i / 2] = pack<Element>(dots[i] * excess(i), dots[i + 1] * excess(i + 1));
   } else {
-    const RowBits<kKeyTile> visible[] = {walk.lines[0].visible<kKeyTile>(p, key, step.mixed),
-                                         walk.lines[1].visible<kKeyTile>(p, key, step.mixed)};
+    const auto visible = Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed);
     await_products<0>(dots, d_weights);
     walk.shared.value_ring.release(walk.use);
     walk.with_bias(key, [&](int first, float low_bias, float high_bias) {
       const int row = row_of(first);
-      float d_scores[2], d_scaled[2];
+      const auto& line = walk.lines[row];
+      float d_scaled[2];
 #pragma unroll
       for (int i = first; i < first + 2; ++i) {
-        const Score score = walk.lines[row].score(p, dots[i], key + column_of(i), i == first ? low_bias : high_bias);
-        d_scores[i % 2] = d_score(i, visible[row][rank_of(i)] ? stats[row].weight(p, score.value) : 0);
-        d_scaled[i % 2] = d_scores[i % 2] * score.slope;
+        const int column = key + column_of(i);
+        const Pair pair = Pair::of(p, line, stats[row], dots[i], column, i == first ? low_bias : high_bias, visible[i]);
+        const float d_score = pair.weight * excess(i);
+        d_scaled[i % 2] = d_score * pair.slope;
         // A hidden score may be of a row that the packing left over, whose products are of stale memory.
-        if (kWantBias && visible[row][rank_of(i)])
-          atomic_add(p.d_bias + walk.lines[row].bias_index(p, key + column_of(i)), d_scores[i % 2]);
+        if (kWantBias && visible[i]) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
         if constexpr (kWantScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);

@@ -16,22 +16,27 @@ static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 && kConsumers 
 
 struct StepView {
   u32 use, stage, key_stage;
-  int query;
-  const Lines& lines;
-  const Kept& kept;
+  int batch;
+  Lines& lines;
+
+  DEVICE Step start(const Params& p, Shared& shared) const {
+    const QueryStep& queries = shared.control.steps[stage];
+    lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
+    return {p, lines, queries, shared.buffers.bias[stage], batch, queries.first_query, 0};
+  }
 };
 
 DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, float (&d_value)[kValueWidth / 2]) {
   KeyMajorBuffers& buffers = shared.buffers;
-  const QueryStep& step = shared.control.steps[view.stage];
   float dots[kQueryTile / 2];
   u32 weights[kQueryTile / 4];
-  const EarlyStat lses(step.lse);
+  const EarlyStat lses(shared.control.steps[view.stage].lse);
   begin_products();
   multiply_by_transpose(dots, buffers.keys[view.key_stage], 0, buffers.queries[view.stage]);
   commit_products();
+  const Step step = view.start(p, shared);
   await_products<0>(dots);
-  weigh(p, view.lines, step, lses, view.query, buffers.bias[view.stage], 0, view.kept, dots, weights);
+  step.weigh(lses, dots, weights);
   if constexpr (kWantKey) {
     auto& factors = shared.factors[shared.factor_ring.stage(view.use)];
     shared.factor_ring.await_empty(view.use);
@@ -57,6 +62,7 @@ DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, f
   begin_products();
   multiply_by_transpose(d_weights, buffers.values[view.key_stage], 0, buffers.d_outs[view.stage]);
   commit_products();
+  const Step step = view.start(p, shared);
   shared.factor_ring.await_full(view.use);
 #pragma unroll
   for (int i = 0; i < kQueryTile / 2; i += 4) {
@@ -64,7 +70,7 @@ DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, f
     factors[i] = four.x, factors[i + 1] = four.y, factors[i + 2] = four.z, factors[i + 3] = four.w;
   }
   await_products<0>(d_weights);
-  differentiate(p, deltas, view.kept, factors, d_weights, d_dots);
+  step.differentiate(deltas, factors, d_weights, d_dots);
   begin_products(d_dots, d_key);
   multiply_add(d_key, d_dots, buffers.queries[view.stage]);
   commit_products();
@@ -84,10 +90,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
     for (const u32 first_use = use; use != first_use + steps; ++use) {
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
-      const int query = control.steps[stage].first_query;
-      Kept kept;
-      start_step(p, work.batch, control.steps[stage].head, query, lines, kept);
-      const StepView view{use, stage, key_stage, query, lines, kept};
+      const StepView view{use, stage, key_stage, work.batch, lines};
       if constexpr (!kForKeys) add_to_values(p, shared, view, sums);
       if constexpr (kForKeys && kWantKey) add_to_keys(p, shared, view, sums);
       __syncwarp();

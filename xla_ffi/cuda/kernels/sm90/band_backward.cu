@@ -72,8 +72,10 @@ DEVICE void produce(const Params& p, const Band& band, Shared& shared) {
   u32 use = 0;
 #pragma unroll 1
   for (int token = run.begin; token < run.end; token += kStepTokens, ++use) {
-    if (const int query = token + lane_index(); lane_index() < kStepTokens && query < p.queries)
-      prefetch_to_l2(p.lse + row_index(p, run.batch, query, run.first_head()));
+    if (const int query = token + lane_index(); lane_index() < kStepTokens && query < p.queries) {
+      const i64 row = row_index(p, run.batch, query, run.first_head());
+      prefetch_to_l2(p.lse + row), prefetch_to_l2(p.row_max + row);
+    }
     shared.row_ring.await_empty(use);
     if (elected()) {
       const u32 stage = shared.row_ring.stage(use);
@@ -169,6 +171,10 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
   start_chunk(0);
   await_products<1>(dots);
   hide_edges<kBandKeys, kStepTokens>(p, dots, lines, first_key_of(token));
+  recentre(p, dots, stats, [&](int index) {
+    const auto [query, head] = own_row(run, consumer, index, token);
+    return QueryPlace{run.batch, query, head};
+  });
   named_sync(kBuffersFree, 256);
 
 #pragma unroll

@@ -2,6 +2,7 @@
 //
 // A consumer alternates between two phases: the products for the next scores and the previous weights, and softmax.
 // While one consumer is in its products, the others are in softmax.
+#include "common/dropout.cuh"
 #include "sm90/forward_rows.cuh"
 
 namespace jaxflash::cuda {
@@ -18,11 +19,12 @@ DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile 
     });
   }
   hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);
-  const RowBits<kKeyTile> kept[] = {walk.lines[0].kept<kKeyTile>(p, step.first_key),
-                                    walk.lines[1].kept<kKeyTile>(p, step.first_key)};
-  softmax.add<kFirst, !kPlainScores>(p, scores, out, [&](int i, float low, float high) {
-    weights[i / 2] = pack<Element>(kept[row_of(i)][rank_of(i)] ? low : 0, kept[row_of(i)][rank_of(i + 1)] ? high : 0);
-  });
+  softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) { weights[i / 2] = pack<Element>(low, high); });
+  if constexpr (kHasDropout) {
+    draw_dropout<kKeyTile>(p, walk.lines, step.first_key, [&](int i, bool is_kept) {
+      if (!is_kept) weights[i / 2] &= i % 2 ? 0x0000FFFF : 0xFFFF0000;
+    });
+  }
 }
 
 DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
@@ -36,7 +38,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
   while (walk.next()) {
     float out[kValueWidth / 2] = {};
     Softmax softmax;
-    for (int row = 0; !kPlainScores && row < 2; ++row)  // so that an empty row lets its warp fold the reference
+    for (int row = 0; !kFactoredScores && row < 2; ++row)  // so that an empty row lets its warp fold the reference
       if (walk.lines[row].reach.span.end == 0) softmax.reference[row] = 0;
 #pragma unroll 1
     for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();

@@ -49,7 +49,7 @@ class RowEnding {
  private:
   DEVICE static bool is_odd() { return lane_index() % 2; }
 
-  QueryWalk<Rows>::Row row_;
+  QueryPlace row_;
   RowResult result_;
   float factors_[2];
 };

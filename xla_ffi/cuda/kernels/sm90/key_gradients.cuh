@@ -2,12 +2,14 @@
 // the next products from registers.
 #pragma once
 
+#include "common/score_gradient.cuh"
 #include "sm90/key_major.cuh"
 
 namespace jaxflash::cuda {
 
 using Lines = Line<Side::kKey>[2];
-using Kept = RowBits<kQueryTile>[2];
+using KeptPairs = Kept<kQueryTile>;
+using VisiblePairs = Visible<kQueryTile>;
 
 // One statistic of a step's queries. Loads are slow while products keep shared memory busy, so the first kAhead are
 // made at once, ahead of their use.
@@ -27,73 +29,96 @@ struct ColumnStat {
   }
 };
 
-inline constexpr bool kSpareRegisters = kPlainScores && !kHasDropout && !kHasMask;
+inline constexpr bool kSpareRegisters = kFactoredScores && !kHasAlibi && !kHasDropout && !kHasMask;
 using EarlyStat = ColumnStat<kSpareRegisters ? kQueryTile / 8 : 0>;
 
+// Of the warpgroup's 64. The thread's index is read afresh, since a loop has no register to keep this in.
+DEVICE int own_first_row() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / 32 % 4 * 16 + thread % 32 / 4;
+}
+
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row)
-    lines[row].set_token(p, work.batch, first_key + 16 * warp_in_warpgroup() + fragment_row(row));
+  const int first = first_key + own_first_row();
+  lines[0].set_token(p, work.batch, first), lines[1].set_token(p, work.batch, first + 8);
 }
 
-DEVICE void start_step(const Params& p, int batch, int head, int query, Lines& lines, Kept& kept) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    lines[row].set_head(p, batch, head);
-    kept[row] = lines[row].kept<kQueryTile>(p, query);
-  }
-}
+// One step's queries, as the 64 keys of one consumer see them. Make this while the first product runs.
+struct Step {
+  const Params& p;
+  const Lines& lines;
+  const QueryStep& queries;
+  const BiasTile& bias_tile;
+  const int batch, first, slab;
+  const KeptPairs kept = KeptPairs::of_one_head(p, lines, first);
+  const bool sees_mark = finds_mark();
 
-// Turns dot products into the weights that multiply dO, and leaves in their place each one's factor in its gradient.
-DEVICE void weigh(const Params& p, const Lines& lines, const QueryStep& step, const EarlyStat& lses, int query,
-                  const BiasTile& bias_tile, int slab, const Kept& kept, float (&dots)[kQueryTile / 2],
-                  u32 (&weights)[kQueryTile / 4]) {
-  const bool mixed = kHasMask && uniform(step.mixed);
-  RowBits<kQueryTile> visible[2];
-  if constexpr (kPlainScores) {
-    hide<kQueryTile>(p, dots, lines, query, mixed);
-  } else {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) visible[row] = lines[row].visible<kQueryTile>(p, query, mixed);
+  // Does all that comes before `for_pairs`.
+  DEVICE VisiblePairs prepare(float (&dots)[kQueryTile / 2]) const {
+    const auto visible = VisiblePairs::prepare(p, dots, lines, first, kHasMask && uniform(queries.mixed));
+    recentre(p, dots, sees_mark, [&](int i) { return QueryPlace{batch, first + column_of(i), queries.head}; });
+    return visible;
   }
-  u32 bias_pairs[4];
+
+  // Calls visit(i, low, high) with the pairs of values i and i + 1.
+  template <int kAhead, typename Visit>
+  DEVICE void for_pairs(const ColumnStat<kAhead>& lses, const float (&dots)[kQueryTile / 2],
+                        const VisiblePairs& visible, Visit visit) const {
+    u32 staged[4];
 #pragma unroll
-  for (int first = 0; first < kQueryTile / 2; first += 2) {
-    const int row = row_of(first);
-    const float2 lse = lses[first], max = kHasBias ? ColumnStat<0>(step.max)[first] : float2{};
-    float2 bias;
-    if constexpr (kStagesBias) {
-      if (first % 8 == 0) bias_tile.read_transposed(bias_pairs, first / 8, slab);
-      bias = unpack<BiasElement>(bias_pairs[first / 2 % 4]);
-    } else {
-      bias = {lines[row].bias(p, query + column_of(first)), lines[row].bias(p, query + column_of(first + 1))};
+    for (int i = 0; i < kQueryTile / 2; i += 2) {
+      const auto& line = lines[row_of(i)];
+      const int query = first + column_of(i);
+      const float2 lse = lses[i], max = kStatsHaveMax ? ColumnStat<0>(queries.max)[i] : float2{};
+      float2 bias;
+      if constexpr (kStagesBias) {
+        if (i % 8 == 0) bias_tile.read_transposed(staged, i / 8, slab);
+        bias = unpack<BiasElement>(staged[i / 2 % 4]);
+      } else {
+        bias = {line.bias(p, query), line.bias(p, query + 1)};
+      }
+      visit(i, Pair::of(p, line, {lse.x, 0, max.x}, dots[i], query, bias.x, visible[i]),
+            Pair::of(p, line, {lse.y, 0, max.y}, dots[i + 1], query + 1, bias.y, visible[i + 1]));
     }
-    float dropped[2];
-#pragma unroll
-    for (int i = first; i < first + 2; ++i) {
-      const Score score = lines[row].score(p, dots[i], query + column_of(i), i == first ? bias.x : bias.y);
-      const RowStats stats = i == first ? RowStats{lse.x, 0, max.x} : RowStats{lse.y, 0, max.y};
-      const float weight = kPlainScores || visible[row][rank_of(i)] ? stats.weight(p, score.value) : 0;
-      dropped[i % 2] = kept[row][rank_of(i)] ? weight : 0;
-      dots[i] = weight * score.slope * (kPlainScale ? 1 : lines[row].scale);
-    }
-    weights[first / 2] = pack<Element>(dropped[0], dropped[1]);
   }
-}
 
-template <int kAhead>
-DEVICE void differentiate(const Params& p, const ColumnStat<kAhead>& deltas, const Kept& kept,
-                          const float (&factors)[kQueryTile / 2], const float (&d_weights)[kQueryTile / 2],
-                          u32 (&d_dots)[kQueryTile / 4]) {
-  const auto d_dot = [&](int i, float delta) {
-    return factors[i] * (through_dropout(p, d_weights[i], kept[row_of(i)][rank_of(i)]) - delta);
-  };
-#pragma unroll
-  for (int i = 0; i < kQueryTile / 2; i += 2) {
-    const float2 delta = deltas[i];
-    d_dots[i / 2] = pack<Element>(d_dot(i, delta.x), d_dot(i + 1, delta.y));
+  // Values i and i + 1 of the weights that multiply dO.
+  DEVICE u32 round_weights(int i, float low, float high) const {
+    return pack<Element>(kept[i] ? low : 0, kept[i + 1] ? high : 0);
   }
-}
+
+  // The same of the dot products' gradient, from their `Pair::factor`.
+  DEVICE u32 round_gradients(int i, float low, float high, const float (&d_weights)[kQueryTile / 2],
+                             float2 delta) const {
+    return pack<Element>(low * weight_excess(p, d_weights[i], kept[i], delta.x),
+                         high * weight_excess(p, d_weights[i + 1], kept[i + 1], delta.y));
+  }
+
+  // Turns dot products into the weights that multiply dO, and leaves in their place each one's `Pair::factor`.
+  DEVICE void weigh(const EarlyStat& lses, float (&dots)[kQueryTile / 2], u32 (&weights)[kQueryTile / 4]) const {
+    for_pairs(lses, dots, prepare(dots), [&](int i, Pair low, Pair high) {
+      weights[i / 2] = round_weights(i, low.weight, high.weight);
+      dots[i] = low.factor(lines[row_of(i)]), dots[i + 1] = high.factor(lines[row_of(i)]);
+    });
+  }
+
+  template <int kAhead>
+  DEVICE void differentiate(const ColumnStat<kAhead>& deltas, const float (&factors)[kQueryTile / 2],
+                            const float (&d_weights)[kQueryTile / 2], u32 (&d_dots)[kQueryTile / 4]) const {
+#pragma unroll
+    for (int i = 0; i < kQueryTile / 2; i += 2)
+      d_dots[i / 2] = round_gradients(i, factors[i], factors[i + 1], d_weights, deltas[i]);
+  }
+
+  // Each lane looks at two of the queries.
+  DEVICE bool finds_mark() const {
+    static_assert(kQueryTile <= 64);
+    if constexpr (kStatsHaveMax) return false;
+    const float2 deltas = load_pair(shared_address(queries.delta + 2 * lane_index() % kQueryTile));
+    return RowStats::is_marked(deltas.x) | RowStats::is_marked(deltas.y);
+  }
+};
 
 // Stores dK or dV, or adds it to `sums` where several blocks share these keys.
 template <int kSize, int N>
@@ -116,12 +141,12 @@ DEVICE void store_gradient(const Params& p, const KeyMajor& plan, const Work& wo
 
 DEVICE void store_keys(const Params& p, const KeyMajor& plan, const Work& work, int first_key,
                        const float (&d_key)[kHeadWidth / 2]) {
-  store_gradient<kHeadSize>(p, plan, work, first_key, p.d_key, plan.d_key_sums, d_key, kPlainScale ? p.scale : 1);
+  store_gradient<kHeadSize>(p, plan, work, first_key, p.d_key, plan.d_key_sums, d_key, dot_factor(p));
 }
 
 DEVICE void store_values(const Params& p, const KeyMajor& plan, const Work& work, int first_key,
                          const float (&d_value)[kValueWidth / 2]) {
-  store_gradient<kValueSize>(p, plan, work, first_key, p.d_value, plan.d_value_sums, d_value, p.keep_scale);
+  store_gradient<kValueSize>(p, plan, work, first_key, p.d_value, plan.d_value_sums, d_value, weight_factor(p));
 }
 
 // Rounds the sums that several blocks added up into dK or dV, eight elements to a thread.

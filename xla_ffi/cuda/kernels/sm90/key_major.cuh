@@ -22,7 +22,7 @@ struct Work {
 };
 
 struct alignas(16) QueryStep {
-  float lse[kQueryTile], delta[kQueryTile], max[kHasBias ? kQueryTile : 4];
+  float lse[kQueryTile], delta[kQueryTile], max[kStatsHaveMax ? kQueryTile : 4];
   int first_query, head, mixed;
 };
 
@@ -86,14 +86,15 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
   QueryStep& step = control.steps[stage];
   step.first_query = query, step.head = head, step.mixed = mixed;
   if constexpr (kWantQuery) control.rows_of(use) = rows_index(p, batch, head, query);
-  done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) + (2 + kHasBias) * kStatBytes);
+  done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) +
+              (2 + kStatsHaveMax) * kStatBytes);
   const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
   buffers.queries[stage].load(plan.query, at, done);
   buffers.d_outs[stage].load(plan.d_out, at, done);
   const i64 row = RowStats::index(p, batch, head, query);
   load_bytes(shared_address(step.lse), p.stat_lse + row, kStatBytes, done);
   load_bytes(shared_address(step.delta), p.stat_delta + row, kStatBytes, done);
-  if constexpr (kHasBias) load_bytes(shared_address(step.max), p.stat_max + row, kStatBytes, done);
+  if constexpr (kStatsHaveMax) load_bytes(shared_address(step.max), p.stat_max + row, kStatBytes, done);
   if constexpr (kStagesBias)
     buffers.bias[stage].load(plan.bias, {key, query, plane_index(p.bias_strides, batch, head)}, done);
 }

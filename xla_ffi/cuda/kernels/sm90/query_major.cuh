@@ -140,15 +140,12 @@ struct QueryWalk {
   int first_key;
   Line<Side::kQuery> lines[2];
 
-  struct Row {
-    int batch, token, head;  // the token is beyond every array in rows that the packing leaves over
-  };
-
   DEVICE const Work& work() const { return shared.work[shared.row_ring.stage(item)]; }
   DEVICE Rows& rows() const { return shared.rows[shared.row_ring.stage(item)][consumer]; }
   DEVICE int first_token() const { return work().first_token + consumer * plan.warpgroup_tokens; }
 
-  DEVICE Row row(int index) const {
+  // The token is beyond every array in rows that the packing leaves over.
+  DEVICE QueryPlace row(int index) const {
     const int row = 16 * warp_in_warpgroup() + fragment_row(index);
     const int token = row * plan.row_to_token >> 16, head = row - token * plan.packed_heads;
     return {work().batch, token < plan.warpgroup_tokens ? first_token() + token : kMaxOffset, work().first_head + head};

@@ -2,6 +2,7 @@
 // adder, multiplies it by the block's keys and adds the result to a float32 buffer.
 #pragma once
 
+#include "common/score_gradient.cuh"
 #include "sm90/key_major.cuh"
 
 namespace jaxflash::cuda {
@@ -90,7 +91,7 @@ extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_co
     for (int row = 0; row < 2; ++row) {
       const int query = first + 16 * warp_in_warpgroup() + fragment_row(row);
       Element* to = static_cast<Element*>(p.d_query) + row_index(p, batch, query, head) * kHeadSize;
-      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, kPlainScale ? p.scale : 1);
+      store_row<kHeadSize>(query < p.queries ? to : nullptr, values, row, dot_factor(p));
     }
   }
 }

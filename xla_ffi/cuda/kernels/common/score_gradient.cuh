@@ -1,0 +1,62 @@
+// From a dot product to the gradient of its score, for every backward kernel.
+//
+// With kFactoredScores, a fragment of dot products first goes through `factor_scores`, `hide` and `recentre` in place.
+// Other scores are made one at a time, here.
+#pragma once
+
+#include "common/dropout.cuh"
+#include "common/row_stats.cuh"
+
+namespace jaxflash::cuda {
+
+// One query and key, as the backward pass rebuilds them.
+struct Pair {
+  float weight;  // before dropout; zero if the pair is hidden
+  float slope;   // as in Score
+
+  // With kFactoredScores, `x` is the score's value and the rest of the pair's description is not needed.
+  template <Side kSide>
+  DEVICE static Pair of(const Params& p, const Line<kSide>& line, const RowStats& stats, float x, int column,
+                        float bias, bool is_visible) {
+    if constexpr (kFactoredScores) return {stats.weight(p, x), line.slope_at(x)};
+    const Score score = line.score(p, x, column, bias);
+    return {is_visible ? stats.weight(p, score.value) : 0, is_visible || !kHasSoftcap ? score.slope : 0};
+  }
+
+  // What turns `weight_excess` into the gradient of the dot product, but for `dot_factor`.
+  template <Side kSide>
+  DEVICE float factor(const Line<kSide>& line) const {
+    return kPlainScale ? weight * slope : weight * slope * line.scale;
+  }
+};
+
+// How far a weight's gradient exceeds the row's mean, `delta`. Times the weight, this is the score's gradient.
+// `d_dropped` is the product of dO and V: the gradient of what dropout left of the weight.
+DEVICE float weight_excess(const Params& p, float d_dropped, bool is_kept, float delta) {
+  return kHasDropout ? fmaf(is_kept ? d_dropped : 0, p.keep_scale, -delta) : d_dropped - delta;
+}
+
+// What is left to multiply the gradients of queries and keys by, and those of values.
+DEVICE float dot_factor(const Params& p) { return kPlainScale ? p.scale : 1; }
+DEVICE float weight_factor(const Params& p) { return kHasDropout ? p.keep_scale : 1; }
+
+// Which values of a fragment of N columns are visible, for `Pair::of`.
+template <int N>
+struct Visible {
+  RowBits<N> rows[2];
+
+  // Does all that comes before `Pair::of`, but for `recentre`. The whole warp calls this.
+  template <Side kSide>
+  DEVICE static Visible prepare(const Params& p, float (&dots)[N / 2], const Line<kSide> (&lines)[2], int first,
+                                bool mixed) {
+    if constexpr (!kFactoredScores)
+      return {lines[0].template visible<N>(p, first, mixed), lines[1].template visible<N>(p, first, mixed)};
+    factor_scores<N>(p, dots, lines, first);
+    hide<N>(p, dots, lines, first, mixed);
+    return {RowBits<N>::all(), RowBits<N>::all()};
+  }
+
+  DEVICE bool operator[](int i) const { return rows[row_of(i)][rank_of(i)]; }
+};
+
+}  // namespace jaxflash::cuda
