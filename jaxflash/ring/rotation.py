@@ -46,25 +46,34 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     def nothing(call: Operands) -> Outputs:
         rows = jnp.zeros_like(call.query[..., 0])  # made from the query, to be sharded like it
         out = jnp.broadcast_to(rows[..., None], (*rows.shape, call.value.shape[-1]))
-        return Outputs(out, jnp.full_like(rows, -jnp.inf, wide_dtype(rows.dtype)))
+        rows = rows.astype(wide_dtype(rows.dtype))
+        return Outputs(out, jnp.full_like(rows, -jnp.inf), rows)
 
     def visit(totals: list[Any], keys: list[_Keys], hop: Index, hops: range) -> list[Any]:
         totals = list(totals)
         for pair in _pairs(ring, hops):
             call = queries[pair.query]._replace(**keys[pair.key]._asdict())
             part = _run(ring, spec, call, pair, hop, hops, kernel, nothing)
-            total, result = totals[pair.query], (part.out.astype(wide_dtype(part.out.dtype)), part.lse)
-            totals[pair.query] = result if total is None else merge(total, result)
+            total, part = totals[pair.query], part._replace(out=part.out.astype(wide_dtype(part.out.dtype)))
+            totals[pair.query] = part if total is None else _merge(total, part)
         return totals
 
     totals = visit([None] * ring.chunks, own_keys, 0, _AT_HOME)
     for hops in ring.sweeps():
         totals = ring.sweep(hops, own_keys, visit, totals)
-    out, lse = _join(totals, operands)
-    outputs = Outputs(
-        checkpoint_name(out.astype(operands.query.dtype), CHECKPOINT_NAME), checkpoint_name(lse, CHECKPOINT_NAME)
-    )
-    return (outputs.out, outputs.lse if spec.residuals else None), (operands, outputs)
+    outputs = _join(totals, operands)
+    outputs = outputs._replace(out=outputs.out.astype(operands.query.dtype))
+    outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
+    return (outputs.out, outputs.row_max + outputs.lse if spec.residuals else None), (operands, outputs)
+
+
+def _merge(*parts: Any) -> Outputs:
+    """Like `merge`, with L in two parts throughout."""
+    maxima = [jnp.where(part.lse == -jnp.inf, -jnp.inf, part.row_max) for part in parts]
+    row_max = functools.reduce(jnp.maximum, maxima)
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
+    out, lse = merge(*((part.out, (own - row_max) + part.lse) for part, own in zip(parts, maxima, strict=True)))
+    return Outputs(out, lse, row_max)
 
 
 def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangents: Result) -> tuple[Operands]:

@@ -22,7 +22,7 @@ from jaxflash.backends.pallas.program import (
     store,
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
-from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, keep_scale, matmul, scale_of, units, weigh
+from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, exp, keep_scale, matmul, scale_of
 from jaxflash.core.spec import Operands
 
 
@@ -31,12 +31,12 @@ class Rows(NamedTuple):
 
     d_out: Any  # [B, T, N, Dv]
     delta: Any
-    lse: Any  # finite, in the units of `Units.per_nat`
+    lse: Any  # finite
     row_max: Any
 
 
 def _load_rows(refs: Rows, queries: Tokens, head: Integer) -> Rows:
-    statistics = (None if ref is None else ref[queries.batch, head, queries.span] for ref in refs[1:])
+    statistics = (ref[queries.batch, head, queries.span] for ref in refs[1:])
     return Rows(queries.load(refs.d_out, head), *statistics)
 
 
@@ -60,12 +60,8 @@ class _Recomputed(NamedTuple):
 
 
 def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _Recomputed:
-    plan = block.program.plan
-    unit = units(plan.spec, block.program.refs)
     scores, cap_slope = block.scores(query, key)
-    if rows.row_max is not None:
-        scores -= block.by_query(rows.row_max)
-    probabilities = weigh(plan, unit, scores, block.by_query(rows.lse))
+    probabilities = exp(block.program.plan, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
     return _Recomputed(block, probabilities, cap_slope, block.keeps())
 
 

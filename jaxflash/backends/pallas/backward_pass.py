@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflash.backends.pallas import backward_kernels, layout
 from jaxflash.backends.pallas.program import Plan
-from jaxflash.backends.pallas.scores import LOWEST, units
+from jaxflash.backends.pallas.scores import LOWEST
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
@@ -20,17 +20,16 @@ def _row_dot(operands: Operands, out: jax.Array, d_out: jax.Array) -> jax.Array:
 
 
 def _sink_probabilities(sinks: jax.Array, outputs: Outputs) -> jax.Array:
-    assert outputs.lse is not None
+    assert outputs.lse is not None and outputs.row_max is not None
     sinks = sinks[:, None]
-    shifted = sinks if outputs.row_max is None else sinks - outputs.row_max
-    return jnp.where(sinks == -jnp.inf, 0, jnp.exp(shifted - outputs.lse))
+    return jnp.where(sinks == -jnp.inf, 0, jnp.exp((sinks - outputs.row_max) - outputs.lse))
 
 
-def _rows(spec: Spec, operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array) -> backward_kernels.Rows:
+def _rows(operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array) -> backward_kernels.Rows:
     real = layout.real_tokens(d_out.shape[1], operands.query_lengths, operands.query_segments)
     if real is not None:
         delta = jnp.where(real[..., None], delta, 0)
-    lse = jnp.maximum(outputs.lse * units(spec, operands).per_nat, LOWEST)
+    lse = jnp.maximum(outputs.lse, LOWEST)
     statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, lse, outputs.row_max))
     return backward_kernels.Rows(d_out, *statistics)
 
@@ -49,7 +48,7 @@ def run(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents
     # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
     d_lse = jnp.zeros_like(row_dot) if d_lse is None else jnp.where(outputs.lse == -jnp.inf, 0, d_lse)
     delta = row_dot - d_lse
-    rows = _rows(spec, flat, outputs, d_out, delta)
+    rows = _rows(flat, outputs, d_out, delta)
     d_sink_rows = 0 if flat.sinks is None else -_sink_probabilities(flat.sinks, outputs) * delta
 
     found: dict[str, Any] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from jaxflash.backends.pallas import layout, tiles
 from jaxflash.backends.pallas.program import Plan, Ref, Tokens, query_grid, query_program, store
 from jaxflash.backends.pallas.ranges import Integer
-from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp2, keep_scale, matmul, units, weigh
+from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp, keep_scale, matmul
 from jaxflash.core.spec import Operands, Outputs, Spec
 
 
@@ -23,15 +23,15 @@ class _Softmax(NamedTuple):
 
 def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> None:
     program, kv_head, head = query_program(plan, refs, range_table)
-    queries, unit = program.held, units(plan.spec, refs)
+    queries = program.held
     query = queries.load(refs.query, head)
 
     def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
         block = Block(program, queries, keys, head, is_edge)
         scores, _ = block.scores(query, keys.load(refs.key, kv_head))
-        row_max = jnp.maximum(state.row_max, scores.max(axis=1) * unit.before)
-        weights = weigh(plan, unit, scores, row_max[:, None])
-        decay = exp2(plan, (state.row_max - row_max) * unit.after)
+        row_max = jnp.maximum(state.row_max, scores.max(axis=1))
+        weights = exp(plan, scores - row_max[:, None])
+        decay = exp(plan, state.row_max - row_max)
         decayed_values = state.weighted_values * decay[:, None]
         new_values = matmul(plan, drop(weights, block.keeps()), keys.load(refs.value, kv_head))
         return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values)
@@ -39,7 +39,7 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
     rows = plan.tiles.queries
     sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[program.batch, head]
     initial = _Softmax(
-        row_max=jnp.full(rows, jnp.maximum(sink * unit.per_nat, LOWEST), jnp.float32),
+        row_max=jnp.full(rows, jnp.maximum(sink, LOWEST), jnp.float32),
         weight_sum=jnp.full(rows, sink != -np.inf, jnp.float32),
         weighted_values=jnp.zeros((rows, tiles.padded(refs.value.shape[-1])), jnp.float32),
     )
@@ -47,16 +47,10 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
 
     normaliser = keep_scale(plan.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
     queries.store(results.out, head, state.weighted_values * normaliser[:, None])
-    if results.lse is None:
-        return
-    # Where the sink is still the maximum, use it as given: a change of units would round or overflow it.
-    row_max = jnp.where(state.row_max == initial.row_max, jnp.maximum(sink, LOWEST), state.row_max / unit.per_nat)
-    log_sum, index = jnp.log(state.weight_sum), (program.batch, queries.span, head)
-    if results.row_max is None:
-        store(results.lse, index, row_max + log_sum, queries.in_bounds)
-    else:
-        store(results.lse, index, log_sum, queries.in_bounds)
-        store(results.row_max, index, row_max, queries.in_bounds)
+    if results.lse is not None:
+        index = (program.batch, queries.span, head)
+        store(results.lse, index, jnp.log(state.weight_sum), queries.in_bounds)
+        store(results.row_max, index, state.row_max, queries.in_bounds)
 
 
 def run(spec: Spec, operands: Operands) -> Outputs:

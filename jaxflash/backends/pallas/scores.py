@@ -13,61 +13,32 @@ from jaxflash.backends.pallas.program import Plan, Program, Ref, Tokens, all_of,
 from jaxflash.backends.pallas.ranges import Integer, divide
 from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
-from jaxflash.core.spec import Operands, Spec
+from jaxflash.core.rounding import rounded
+from jaxflash.core.spec import Spec
 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of nothing. Unlike -inf it can be subtracted from a hidden score.
 LOWEST = np.finfo(np.float32).min
 
 
-class Units(NamedTuple):
-    """A weight is `exp2((score * before - maximum) * after)`. One of the two factors is 1, and costs nothing."""
-
-    is_fused: bool  # scores are the bare products q.k, and one multiply-add scales and shifts them
-    before: float
-    after: float
-
-    @property
-    def per_nat(self) -> float:
-        """Converts a natural logit into the units of `maximum`."""
-        return LOG2_E / self.after
-
-
-def units(spec: Spec, operands: Operands) -> Units:
-    extras = (spec.softcap, operands.bias, operands.alibi_slopes, operands.scale)
-    # Fusing needs a positive float32 factor to commute with the maximum and keep -inf, and costs a little accuracy.
-    if all(extra is None for extra in extras) and spec.scale > 1e-30 and operands.query.dtype != jnp.float32:
-        return Units(True, spec.scale * LOG2_E, 1.0)
-    return Units(False, 1.0, LOG2_E)
-
-
-def _ptx(code: str, *arguments: jax.Array) -> jax.Array:
-    """Applies PTX to each element of float32 arrays of one shape. `$0` is the result."""
-    result = jax.ShapeDtypeStruct(arguments[0].shape, jnp.float32)
-    constraints = ",".join(["=f", *"f" * len(arguments)])
+def exp2(plan: Plan, x: jax.Array) -> jax.Array:
+    if not plan.target.is_nvidia:
+        return jnp.exp2(x)
+    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
+    result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
     return triton.elementwise_inline_asm(
-        code, args=arguments, constraints=constraints, pack=1, result_shape_dtypes=[result]
+        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[result]
     )[0]
 
 
-def exp2(plan: Plan, x: jax.Array) -> jax.Array:
-    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
-    return _ptx("ex2.approx.ftz.f32 $0, $1;", x) if plan.target.is_nvidia else jnp.exp2(x)
-
-
-def weigh(plan: Plan, unit: Units, scores: jax.Array, maximum: jax.Array) -> jax.Array:
-    """The exponentials of the scores, relative to a maximum that broadcasts against them."""
-    if unit.is_fused and plan.target.is_nvidia:
-        # XLA never contracts a product and a sum by itself.
-        factor, shift = jnp.full_like(scores, unit.before), jnp.broadcast_to(maximum, scores.shape)
-        return exp2(plan, _ptx("{ .reg .f32 t; neg.f32 t, $3; fma.rn.f32 $0, $1, $2, t; }", scores, factor, shift))
-    return exp2(plan, (scores * unit.before - maximum) * unit.after)
+def exp(plan: Plan, x: jax.Array) -> jax.Array:
+    return exp2(plan, x * LOG2_E)
 
 
 def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b.T`, summed 32 terms at a time. XLA's CPU product of small tiles rounds worse than that of whole arrays."""
+    """`a @ b.T`, summed 32 terms at a time. XLA's CPU product of small tiles rounds worse, and by the tile's shape."""
     a, b = (x.reshape(len(x), -1, min(32, x.shape[1])) for x in (a, b))
-    return jnp.einsum("mrk,nrk->rmn", a, b, precision=lax.Precision.HIGHEST).sum(axis=0)
+    return (a[:, None] * b).sum(axis=-1).sum(axis=-1)
 
 
 def matmul(plan: Plan, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
@@ -120,6 +91,14 @@ class Block(NamedTuple):
         rows, columns = (per_query, per_key) if plan.holds_queries else (per_key, per_query)
         return matmul(plan, rows, columns, transpose_b=True)
 
+    def _dots(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        """`products`, with the same bits in every kernel."""
+        plan = self.program.plan
+        if plan.holds_queries or query.dtype != jnp.float32:
+            return self.products(query, key)
+        # A float32 product is a sum of several, whose order follows that of the operands.
+        return matmul(plan, query, key, transpose_b=True).T
+
     def _load_broadcast(self, ref: Ref) -> jax.Array:
         """This block of a bias or mask, without expanding the axes that broadcast."""
         plan = self.program.plan
@@ -151,14 +130,16 @@ class Block(NamedTuple):
         return all_of(*conditions)
 
     def scores(self, query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The scores, -inf where hidden, and the slope of the soft cap if there is one. See `Units`."""
+        """The scores, -inf where hidden, and the slope of the soft cap if there is one."""
         program, refs, spec = self.program, self.program.refs, self.program.plan.spec
-        scores, cap_slope = self.products(query, key), None
+        scores, cap_slope = self._dots(query, key), None
         if spec.softcap is not None:
             squashed = jnp.tanh(scores * (scale_of(program, self.head) / spec.softcap))
             scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
-        elif not units(spec, refs).is_fused:
+        else:
             scores *= scale_of(program, self.head)
+        if not program.plan.target.is_nvidia:  # where XLA never fuses a product with a sum
+            scores = rounded(scores)
         if refs.bias is not None:
             scores += self._load_broadcast(refs.bias).astype(jnp.float32)
         if refs.alibi_slopes is not None:

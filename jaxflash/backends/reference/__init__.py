@@ -19,10 +19,10 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     """Like a kernel, it trusts `outputs`, which in ring attention cover more keys than `operands` holds."""
-    assert outputs.lse is not None
+    assert outputs.lse is not None and outputs.row_max is not None
     is_empty = outputs.lse == -jnp.inf
     lse = jnp.where(is_empty, 0, outputs.lse).mT
-    row_max = jnp.zeros_like(lse) if outputs.row_max is None else outputs.row_max.mT
+    row_max = outputs.row_max.mT
     # Padded rows have no output, so their cotangents may hold anything.
     d_out = jnp.where(is_empty[..., None], 0, cotangents.out).astype(lse.dtype)
     if operands.query_lengths is not None:

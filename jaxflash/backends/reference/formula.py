@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.core import dropout
+from jaxflash.core.rounding import rounded
 from jaxflash.core.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
 
 _einsum = partial(jnp.einsum, precision="highest")
@@ -24,11 +25,7 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 
     out = weigh(spec, operands, weights / total[..., None], values)
     out = jnp.where(sees_a_key(scores), out, 0).astype(operands.query.dtype)
-    if not spec.residuals:
-        return Outputs(out)
-    if operands.bias is None:
-        return Outputs(out, (row_max + lse).mT)
-    return Outputs(out, lse.mT, row_max.mT)
+    return Outputs(out, lse.mT, row_max.mT) if spec.residuals else Outputs(out)
 
 
 def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -47,6 +44,7 @@ def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Arr
         scores *= operands.scale[..., None, None]
     if spec.softcap is not None:
         scores = spec.softcap * jnp.tanh(scores / spec.softcap)
+    scores = rounded(scores)
     if operands.bias is not None:
         scores += operands.bias.astype(dtype)
     if operands.alibi_slopes is not None:

@@ -155,7 +155,7 @@ class BackwardPass {
       if (lse == -kInfinity) continue;
       if (p_.sinks) {
         ReadRow(p_.d_out, p_.dtype, row.index, p_.value_size, 1, d_out[0]);
-        const float sink = p_.sinks[row.head] - (p_.row_max ? p_.row_max[row.index] : 0);
+        const float sink = p_.sinks[row.head] - p_.row_max[row.index];
         terms.sink = -std::exp(sink - lse) * Delta(p_, row.index, d_out[0]);
       }
       // Adding a constant to all of a row's scores and to its sink adds the same to L, and changes nothing else.

@@ -130,11 +130,9 @@ inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRow
     // A row that saw nothing may still have met another row's NaN.
     if (key_sum == 0) partial.out.From(i).Clear(1);
     WriteRow(p.out, p.dtype, row.index, p.value_size, sum == 0 ? 0 : p.keep_scale / sum, partial.out[i]);
-    if (p.row_max) {
+    if (p.lse) {
       p.row_max[row.index] = sum == 0 ? 0 : shift;
       p.lse[row.index] = std::log(sum);
-    } else if (p.lse) {
-      p.lse[row.index] = shift + std::log(sum);
     }
   }
 }

@@ -85,7 +85,7 @@ class BackwardWorker {
         d_out_.From(i).Clear(1);
       } else {
         ReadRow(p_.d_out, p_.dtype, row.index, p_.value_size, 1, d_out_[i]);
-        statistics_[i] = {p_.row_max ? p_.row_max[row.index] : 0, p_.lse[row.index], Delta(p_, row.index, d_out_[i])};
+        statistics_[i] = {p_.row_max[row.index], p_.lse[row.index], Delta(p_, row.index, d_out_[i])};
       }
     }
   }

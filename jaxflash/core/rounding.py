@@ -1,0 +1,15 @@
+"""Keeps a compiler from skipping the rounding of a score."""
+
+import jax
+import numpy as np
+
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def rounded(product: jax.Array) -> jax.Array:
+    """A product that will not be fused with whatever is next added to it.
+
+    Fused, `scale * dot - row_max` leaves the product's rounding error where the largest score should give zero: up to
+    512 at 1e10, whose exponential overflows. This gives the compiler a harmless sum to fuse the product with instead.
+    """
+    return product + _TINY
