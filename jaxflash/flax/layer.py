@@ -83,7 +83,7 @@ def _merge_options(layer: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Leaves out what is unset, so that an `attention_fn` only has to know the options in use."""
     options = {name: getattr(layer, name) for name in _CONSTRUCTOR_OPTIONS} | given
     if options["alibi_slopes"] is not None:
-        options["alibi_slopes"] = jnp.asarray(options["alibi_slopes"])
+        options["alibi_slopes"] = jnp.asarray(options["alibi_slopes"], float)
     return {name: option for name, option in options.items() if option is not None and option is not False}
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxflash
 from contract import support
-from contract.calls import BF16, FP32, Call, bias, dense, mask, varlen
+from contract.calls import BF16, FP32, Call, bias, dense, mask, paged, varlen
 from contract.checking import Expected, check, servable_part
 from contract.running import program, run, run_repeated, traced_inputs
 
@@ -110,6 +110,16 @@ def test_wild_page_numbers_are_clamped(implementation):
         "key_value_seq_lengths": np.array([2**31 - 1, 49], np.int32),
     }
     check(Call("paged_attention", arguments, (), None, None), implementation)
+
+
+@pytest.mark.essential
+@pytest.mark.parametrize("queries", [1, 20])
+def test_pages_behind_the_window_may_be_reused(implementation, queries):
+    call = paged(queries, [300, 100], 8, heads=(2, 1), local_window_size=(50, 0))
+    for row, length in zip(call.arguments["page_table"], (300, 100), strict=True):
+        for name in ("key_pages", "value_pages"):
+            call.arguments[name][row[: (length - queries - 50) // 8]] = np.nan
+    check(call, implementation)
 
 
 def test_reproducible_gradients_repeat_bit_for_bit(implementation):

@@ -132,6 +132,12 @@ def test_options_and_learned_sinks_match_the_reference(framework):
     jax.tree.map(assert_close, *run(parameters))
 
 
+def test_integer_slopes_are_read_as_floats(framework):
+    parameters = framework().parameters()
+    whole, real = (framework(alibi_slopes=slopes) for slopes in ((2, 1, 1, 0), (2.0, 1.0, 1.0, 0.0)))
+    np.testing.assert_array_equal(whole.apply(parameters, X), real.apply(parameters, X))
+
+
 def test_dropout_follows_the_key_and_deterministic(framework):
     layer = framework(dropout_rate=0.5)
 

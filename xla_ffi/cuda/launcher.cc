@@ -34,11 +34,6 @@ class Cache {
   std::map<Key, Entry> entries_;
 };
 
-struct Function {
-  CUfunction handle;
-  int threads;
-};
-
 int DeviceAttribute(CUdevice device, CUdevice_attribute attribute) {
   int value;
   JAXFLASH_DRIVER(cuDeviceGetAttribute, &value, attribute, device);
@@ -101,17 +96,23 @@ CUmodule Launcher::Module(const std::string& role) const {
   });
 }
 
+Function Launcher::Loaded(const std::string& role, const std::string& name) const {
+  static auto& functions = *new Cache<std::pair<CUmodule, std::string>, Function>;
+  const CUmodule module = Module(role);
+  return functions.Get({module, name}, [&] { return LoadFunction(module, name.c_str(), device_); });
+}
+
 void Launcher::LoadPrograms() const {
   std::istringstream roles{std::string(Text("roles"))};
-  for (std::string role; roles >> role;) Module(role);
+  for (std::string role; roles >> role;) {
+    std::istringstream names{std::string(Text(role + "_kernels"))};
+    for (std::string name; names >> name;) Loaded(role, name);
+  }
 }
 
 void Launcher::LaunchWith(const Kernel& kernel, int64_t blocks, int shared_bytes, void** arguments) const {
-  static auto& functions = *new Cache<std::pair<CUmodule, std::string>, Function>;
   if (blocks > std::numeric_limits<int32_t>::max()) throw std::invalid_argument("the call is too large for one grid");
-  const CUmodule module = Module(kernel.role);
-  const Function function =
-      functions.Get({module, kernel.name}, [&] { return LoadFunction(module, kernel.name, device_); });
+  const Function function = Loaded(kernel.role, kernel.name);
   CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config{static_cast<unsigned>(blocks), 1, 1, static_cast<unsigned>(function.threads), 1, 1};

@@ -23,12 +23,17 @@ struct Kernel {
   bool starts_early = false;  // see kernels/ptx/overlap.cuh
 };
 
+struct Function {
+  CUfunction handle;
+  int threads;
+};
+
 class Launcher {
  public:
   // Checks that the call was compiled for the current device.
   Launcher(CUstream stream, const xla::ffi::Dictionary& attributes);
 
-  // Loads all of the call's programs onto the current device.
+  // Loads every kernel of the call's programs onto the current device. CUDA would wait until each one's first launch.
   void LoadPrograms() const;
 
   bool HasProgram(const std::string& role) const;
@@ -53,6 +58,7 @@ class Launcher {
 
  private:
   void* Section(const Problem& problem, const std::string& name) const;
+  Function Loaded(const std::string& role, const std::string& name) const;
   void LaunchWith(const Kernel& kernel, int64_t blocks, int shared_bytes, void** arguments) const;
   CUmodule Module(const std::string& role) const;
 

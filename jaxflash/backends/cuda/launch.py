@@ -1,6 +1,7 @@
 """What one custom call carries: programs, settings and named sections of scratch. The other end is launcher.h."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,11 @@ from jaxflash.backends.cuda import compiler
 from jaxflash.backends.cuda.compiler import Program
 
 _SECTION_ALIGNMENT = 128
+
+
+def kernel_names(cubin: bytes) -> list[str]:
+    """Each kernel's parameters have a section that is named after it. Drivers before CUDA 12.4 cannot list kernels."""
+    return sorted({name.decode() for name in re.findall(rb"\.nv\.constant0\.(\w+)\0", cubin)})
 
 
 @dataclass
@@ -34,5 +40,6 @@ class Launch:
         with ThreadPoolExecutor() as pool:
             for role, cubin in zip(self.programs, pool.map(compiler.cubin, self.programs.values()), strict=True):
                 attributes[f"{role}_cubin"] = cubin
+                attributes[f"{role}_kernels"] = " ".join(kernel_names(cubin))
                 integers[f"{role}_digest"] = int.from_bytes(hashlib.sha256(cubin).digest()[:8], signed=True)
         return attributes | {name: np.int64(value) for name, value in integers.items()}

@@ -32,6 +32,15 @@ def _gather_pages(pool: jax.Array, table: jax.Array, page_size: int) -> jax.Arra
     return gathered.reshape(*table.shape[:-1], -1, *pool.shape[-2:])
 
 
+def _clear_behind_window(spec: Spec, operands: Operands, tokens: jax.Array) -> jax.Array:
+    """Pages behind every query's window may have been reused, yet share a tile with keys that are seen."""
+    if spec.left is None:
+        return tokens
+    position = spec.offset if operands.offsets is None else total_offsets(spec, operands.offsets).min(-1, keepdims=True)
+    is_behind = jnp.arange(tokens.shape[-3], dtype=jnp.int32) < position - spec.left
+    return jnp.where(is_behind[..., None, None], 0, tokens)
+
+
 def _mark_padding(segments: jax.Array, lengths: jax.Array | None, mark: int) -> jax.Array:
     real = real_tokens(segments.shape[1], lengths, segments)
     assert real is not None
@@ -47,6 +56,7 @@ def prepare(spec: Spec, operands: Operands) -> Operands:
     if operands.page_table is not None:
         assert spec.page_size is not None
         key, value = (_gather_pages(x, operands.page_table, spec.page_size) for x in (operands.key, operands.value))
+        key, value = (_clear_behind_window(spec, operands, x) for x in (key, value))
         operands = operands._replace(key=key, value=value, page_table=None)
 
     batch_rank, mask = operands.query.ndim - 3, operands.mask

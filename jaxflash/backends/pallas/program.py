@@ -34,8 +34,13 @@ def outer_mask(rows: jax.Array | None, columns: jax.Array | None) -> jax.Array |
 
 
 def _view(ref: Ref, index: tuple[Any, ...]) -> Ref:
-    # Under a mask, the interpreter fails on an index that is a Python integer.
-    return ref.at[tuple(np.int32(at) if isinstance(at, int) else at for at in index)]
+    # Under a mask, the interpreter fails on an index that is a Python integer, and in 64-bit mode on such a start.
+    def int32(at: Any) -> Any:
+        if isinstance(at, pl.Slice):
+            return pl.ds(int32(at.start), at.size)
+        return np.int32(at) if isinstance(at, int) else at
+
+    return ref.at[tuple(map(int32, index))]
 
 
 def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array | None) -> jax.Array:

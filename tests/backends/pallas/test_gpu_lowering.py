@@ -1,5 +1,6 @@
 """What the backend emits for AMD and NVIDIA GPUs. Lowering needs neither."""
 
+import math
 import sys
 
 import jax
@@ -65,6 +66,17 @@ def test_a_mask_of_over_two_billion_entries_gets_64_bit_offsets():
     tokens = 2**16
     x, mask = jax.ShapeDtypeStruct((tokens, 1, 64), jnp.bfloat16), jax.ShapeDtypeStruct((tokens, tokens), bool)
     assert "xi64>" in triton_compiler.source(triton_compiler.lower("gfx942", attend, x, mask)["jaxflash_forward"])
+
+
+@pytest.mark.parametrize("shape", [(70_000, 16, 1, 16), (1, 2**24, 1, 16)], ids=["batch", "tokens"])
+def test_no_grid_has_more_rows_than_a_gpu_takes(shape):
+    def loss(x, bias):
+        return jaxflash.attention(x, x, x, bias).sum()
+
+    x, bias = jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[1:2], jnp.float32)
+    grids = [kernel.grid for kernel in triton_compiler.lower("gfx942", jax.grad(loss, (0, 1)), x, bias).values()]
+    assert len(grids) == 4
+    assert all(max(grid[1:]) < 2**16 < math.prod(grid) for grid in grids)
 
 
 def test_64_bit_mode_changes_no_kernel_arithmetic():

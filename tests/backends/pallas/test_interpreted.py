@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from contract.calls import bias, dense
 from contract.checking import check, check_wide_heads_round_little
 
@@ -20,7 +21,13 @@ def test_wide_heads_round_little(on_the_host):
     check_wide_heads_round_little("pallas")
 
 
-def test_64_bit_mode():
+@pytest.mark.parametrize("d", [8, pytest.param(64, marks=pytest.mark.slow)])
+def test_64_bit_mode(d):
     options = {"is_causal": True, "query_offset": [3, -2], "key_value_seq_lengths": [20, 7], "sinks": True}
     with jax.enable_x64():
-        check(dense(20, heads=(2, 1), d=8, bias=bias("1nts"), return_residual=True, **options), "pallas")
+        check(dense(20, heads=(2, 1), d=d, bias=bias("1nts"), return_residual=True, **options), "pallas")
+
+
+def test_64_bit_mode_with_whole_rows_and_a_part_of_a_tile():
+    with jax.enable_x64():
+        check(dense(72, heads=(2, 2), batch=(1,), wanted=()), "pallas")

@@ -18,6 +18,7 @@ class Kernel(NamedTuple):
     bytecode: bytes
     warps: int
     stages: int
+    grid: tuple[int, int, int]
 
 
 class CodeObject(NamedTuple):
@@ -45,8 +46,9 @@ def lower(device, function, *arguments):
         if operation.name == "stablehlo.custom_call" and "triton" in operation.attributes["call_target_name"].value:
             config = operation.attributes["mhlo.backend_config"]
             name = config["name"].value
+            grid = tuple(config[f"grid_{axis}"].value for axis in "xyz")
             kernels[name] = Kernel(
-                name, config["ir"].value_bytes, config["num_warps"].value, config["num_stages"].value
+                name, config["ir"].value_bytes, config["num_warps"].value, config["num_stages"].value, grid
             )
         return ir.WalkResult.ADVANCE
 
