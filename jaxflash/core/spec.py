@@ -103,8 +103,10 @@ class Operands(NamedTuple):
 class Outputs(NamedTuple):
     """What the forward pass gives. Results in float32 are float64 where the query is.
 
-    Beside a hugely negative bias, one float32 L would lose the log of the sum. So with a bias L comes in two parts,
-    `L = row_max + lse`, and the backward pass takes `P = exp((score - row_max) - lse)`. `row_max` is always finite.
+    Beside a huge score, one float32 L would lose the log of the sum. So L comes in two parts, `L = row_max + lse`.
+    `row_max` is finite: the row's largest score or sink, or a number so near it that nothing is lost, such as 0 where L
+    is moderate. The backward pass takes `P = exp((score - row_max) - lse)` from any such pair, and must round `score`
+    exactly as the forward pass did.
     """
 
     out: Annotated[jax.Array, Row("*B T N Dv", "element")]
@@ -114,8 +116,7 @@ class Outputs(NamedTuple):
     @classmethod
     def names(cls, spec: Spec, operands: Operands) -> list[str]:
         """Those that a call has."""
-        asked = [name for name, row in OUTPUTS.items() if row.asked_by is None or getattr(spec, row.asked_by)]
-        return [name for name in asked if name != "row_max" or has_row_max(spec, operands)]
+        return [name for name, row in OUTPUTS.items() if row.asked_by is None or getattr(spec, row.asked_by)]
 
     @classmethod
     def shapes(cls, spec: Spec, operands: Operands) -> "Outputs":
@@ -184,11 +185,6 @@ OUTPUTS: dict[str, Row] = rows_of(Outputs)
 HEAD_AXES = {name: row.head_axis for name, row in (OPERANDS | OUTPUTS).items() if row.head_axis is not None}
 
 assert Wanted._fields == Gradients._fields == tuple(name for name, row in OPERANDS.items() if row.differentiable)
-
-
-def has_row_max(spec: Spec, operands: Operands) -> bool:
-    """Whether L comes in two parts."""
-    return operands.bias is not None
 
 
 def along_output(name: str, of_out: tuple[Any, ...]) -> tuple[Any, ...]:

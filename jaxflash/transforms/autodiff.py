@@ -32,9 +32,9 @@ def attend(spec: Spec, operands: Operands) -> Result:
 
 
 def _result(spec: Spec, outputs: Outputs) -> Result:
-    if not spec.residuals or outputs.lse is None:
+    if not spec.residuals or outputs.lse is None or outputs.row_max is None:
         return outputs.out, None
-    return outputs.out, outputs.lse if outputs.row_max is None else outputs.row_max + outputs.lse
+    return outputs.out, outputs.row_max + outputs.lse
 
 
 def _as_shape(primals: Operands) -> jax.Array:
