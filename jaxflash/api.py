@@ -82,7 +82,31 @@ def attention(
     Returns:
         `out` `[..., T, N, Dv]` in the dtype of query, or `(out, L)` with L float32 `[..., T, N]`.
     """
-    return _attention(*parsing.parse(**locals()))
+    options, arrays = parsing.parse(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        sinks=sinks,
+        segment_ids=segment_ids,
+        align=align,
+        query_offset=query_offset,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        precision=precision,
+        reproducible=reproducible,
+    )
+    return _attention(options, arrays)
 
 
 def attention_varlen(
@@ -120,9 +144,24 @@ def attention_varlen(
     Returns:
         `out` `[T, N, Dv]`, or `(out, L)` with L float32 `[T, N]`.
     """
-    given = dict(locals())
-    del given["cu_seqlens_q"], given["cu_seqlens_k"]
-    options, arrays = parsing.parse(**given)
+    options, arrays = parsing.parse(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        sinks=sinks,
+        align=align,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        precision=precision,
+        reproducible=reproducible,
+    )
     is_shared = cu_seqlens_k is None or (
         cu_seqlens_k is cu_seqlens_q and arrays.query.shape[:1] == arrays.key.shape[:1]
     )
@@ -162,11 +201,24 @@ def paged_attention(
     Returns:
         `out` `[B, T, N, Dv]`, or `(out, L)` with L float32 `[B, T, N]`.
     """
-    given = dict(locals())
-    pages = [parsing.array(name, given.pop(name)) for name in ("key_pages", "value_pages")]
-    table = parsing.indices("page_table", given.pop("page_table"))
-    given["key_value_seq_lengths"] = parsing.indices("key_value_seq_lengths", key_value_seq_lengths)
-    return _paged_attention(*parsing.parse(key=pages[0], value=pages[1], align="bottom_right", **given), table)
+    options, arrays = parsing.parse(
+        query,
+        parsing.array("key_pages", key_pages),
+        parsing.array("value_pages", value_pages),
+        key_value_seq_lengths=parsing.indices("key_value_seq_lengths", key_value_seq_lengths),
+        align="bottom_right",
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        sinks=sinks,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        precision=precision,
+    )
+    return _paged_attention(options, arrays, parsing.indices("page_table", page_table))
 
 
 @functools.partial(jax.jit, static_argnums=0)

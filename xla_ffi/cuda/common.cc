@@ -3,8 +3,6 @@
 namespace jaxflash::cuda {
 namespace {
 
-constexpr int kPlanWarps = 4;
-
 Strides StridesOf(const Broadcast& layout) {
   if (layout.batch_axes.size() > kMaxBatchAxes) throw std::invalid_argument("an array has too many batch axes");
   Strides strides{};
@@ -34,43 +32,43 @@ Params Describe(const Problem& problem) {
   return p;
 }
 
-void PlanSegments(const Launcher& launcher, const Problem& problem, Params& p) {
+void SummariseSegments(const Launcher& launcher, const Problem& problem, Params& p) {
   p.query_cells = launcher.Scratch<Span>(problem, "query_cells");
   p.key_cells = launcher.Scratch<Span>(problem, "key_cells");
   p.key_spans = launcher.Scratch<Span>(problem, "key_spans");
   p.query_spans = launcher.Scratch<Span>(problem, "query_spans");
   const int64_t cells = problem.batch * (CeilDiv(p.queries, kSegmentCell) + CeilDiv(p.keys, kSegmentCell));
-  launcher.Launch({"plan", "summarise_segments"}, CeilDiv(cells, kPlanWarps), 0, p);
-  launcher.Launch({"plan", "span_segments"}, CeilDiv(cells, kPlanWarps), 0, p);
+  launcher.Launch({"summaries", "summarise_segments"}, CeilDiv(cells, kSummaryWarps), 0, p);
+  launcher.Launch({"summaries", "span_segments"}, CeilDiv(cells, kSummaryWarps), 0, p);
 }
 
-void PlanMask(const Launcher& launcher, const Problem& problem, Params& p) {
+void SummariseMask(const Launcher& launcher, const Problem& problem, Params& p) {
   const int64_t rows = p.mask_strides.query ? p.queries : 1, columns = p.mask_strides.key ? p.keys : 1;
   p.mask_cells = launcher.Scratch<unsigned char>(problem, "mask_cells");
   p.mask_cell_rows = CeilDiv(rows, kMaskCell);
   p.mask_cell_columns = CeilDiv(columns, kMaskCell);
   const int64_t planes = problem.mask_layout.elements / p.mask_strides.plane;
-  launcher.Launch({"plan", "summarise_mask"}, planes * p.mask_cell_rows * p.mask_cell_columns, 0, p);
+  launcher.Launch({"summaries", "summarise_mask"}, planes * p.mask_cell_rows * p.mask_cell_columns, 0, p);
 }
 
-Params PlanOperands(const Launcher& launcher, const Problem& problem) {
+Params WithSummaries(const Launcher& launcher, const Problem& problem) {
   Params p = Describe(problem);
-  if (!launcher.HasProgram("plan")) return p;
-  if (p.query_segments) PlanSegments(launcher, problem, p);
-  if (p.mask) PlanMask(launcher, problem, p);
+  if (!launcher.HasProgram("summaries")) return p;
+  if (p.query_segments) SummariseSegments(launcher, problem, p);
+  if (p.mask) SummariseMask(launcher, problem, p);
   return p;
 }
 
 }  // namespace
 
 Params Plan(const Launcher& launcher, const ForwardProblem& problem) {
-  Params p = PlanOperands(launcher, problem);
+  Params p = WithSummaries(launcher, problem);
   static_cast<OutputArrays&>(p) = problem;
   return p;
 }
 
 Params Plan(const Launcher& launcher, const BackwardProblem& problem) {
-  Params p = PlanOperands(launcher, problem);
+  Params p = WithSummaries(launcher, problem);
   static_cast<OutputArrays&>(p) = problem;
   static_cast<CotangentArrays&>(p) = problem;
   static_cast<GradientArrays&>(p) = problem;

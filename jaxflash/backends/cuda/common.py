@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-# As in kernels/common/params.h.
-MAX_BATCH_AXES = 6
-_SEGMENT_CELL = 32
-_MASK_CELL = 64
-_STATS_PADDING = 128
+MAX_BATCH_AXES = headers.constant("kMaxBatchAxes")
+_SEGMENT_CELL = headers.constant("kSegmentCell")
+_MASK_CELL = headers.constant("kMaskCell")
+_STATS_PADDING = headers.constant("kStatsPadding")
 
-_SPAN_BYTES = 8
+_SPAN_BYTES = 2 * 4
 _PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
 _TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 
@@ -110,7 +110,7 @@ def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Lau
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
         launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
     if launch.scratch:
-        launch.programs["plan"] = Program.of("common/plan.cu", architecture, {"kHasLengths": False})
+        launch.programs["summaries"] = Program.of("common/summaries.cu", architecture, {"kHasLengths": False})
     return launch
 
 

@@ -118,12 +118,18 @@ def add_kernel(
     def resident(tiles: Tiles) -> int:
         return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
 
-    tiles = next(
+    suitable = [
         tiles
         for tiles in TILES[kernel]
         if max(widths) <= tiles.width and parts <= tiles.parts and (is_plain or not tiles.plain)
         if tiles.queries <= max_queries and resident(tiles) >= tiles.resident
-    )
+    ]
+    if not suitable:
+        raise ValueError(
+            f"the portable {kernel} kernel has no tiles for {operands.query.dtype} heads of {operands.query.shape[-1]} "
+            f"and {operands.value.shape[-1]} within the {available} bytes of shared memory of sm_{launch.architecture}"
+        )
+    tiles = suitable[0]
     constants |= {
         "Part": "f16" if constants["Element"] == "f16" else "bf16",
         "kParts": parts,

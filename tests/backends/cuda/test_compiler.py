@@ -4,7 +4,7 @@ import pytest
 
 from jaxflash.backends.cuda import compiler, device
 
-PROGRAM = compiler.Program.of("common/plan.cu", 80, {"kHasLengths": False})
+PROGRAM = compiler.Program.of("common/summaries.cu", 80, {"kHasLengths": False})
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def test_a_cache_that_cannot_be_written_is_done_without(compilations):
 
 
 def test_a_compiler_error_names_the_source_and_the_cause(compilations):
-    with pytest.raises(RuntimeError, match=r"(?s)common/plan.cu for sm_80.*kHasLengths"):
-        in_a_new_process(compiler.Program("common/plan.cu", 80))
+    with pytest.raises(RuntimeError, match=r"(?s)common/summaries.cu for sm_80.*kHasLengths"):
+        in_a_new_process(compiler.Program("common/summaries.cu", 80))
 
 
 @pytest.mark.parametrize("text, expected", [("sm_90", 90), ("sm_90a", 90), ("8.9", 89), ("120", 120)])

@@ -9,6 +9,7 @@ namespace jaxflash::cuda {
 inline constexpr int kMaxBatchAxes = 6;    // of a bias or mask, once neighbours are merged
 inline constexpr int kSegmentCell = 32;    // tokens whose least and greatest segment id are kept together
 inline constexpr int kMaskCell = 64;       // side of the squares that a mask is summarised in
+inline constexpr int kSummaryWarps = 4;    // in a block of the kernels that write those
 inline constexpr int kStatsPadding = 128;  // row statistics are padded to a multiple of this many queries
 
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
@@ -30,7 +31,7 @@ struct Params : OperandArrays, StaticOptions, OutputArrays, CotangentArrays, Gra
   float inverse_softcap;
   int pages;
 
-  // Written by common/plan.cu.
+  // Written by common/summaries.cu.
   Span *query_cells, *key_cells;  // [batch, cells]: the ids in a cell are in [begin, end], both included
   Span *key_spans, *query_spans;  // [batch, queries] and [batch, keys]: where a token's segment is on the other side
   unsigned char* mask_cells;      // [mask planes, mask_cell_rows, mask_cell_columns]

@@ -10,8 +10,6 @@ namespace jaxflash::cuda {
 // The side whose tokens are the rows of a score tile. The other side's are its columns.
 enum class Side { kQuery, kKey };
 
-inline constexpr int kMaxOffset = 1 << 29;
-
 template <Side kSide>
 inline constexpr Side kOther = kSide == Side::kQuery ? Side::kKey : Side::kQuery;
 
@@ -112,7 +110,7 @@ DEVICE i64 plane_offset(const Strides& strides, int batch, int head) {
 // What a part of the boolean mask holds: neither (it is empty), either or both.
 inline constexpr u32 kSomeTrue = 1, kSomeFalse = 2;
 
-// The summary of a batch entry's and head's mask, from common/plan.cu.
+// The summary of a batch entry's and head's mask, from common/summaries.cu.
 DEVICE const u8* mask_cells_of(const Params& p, int batch, int head) {
   return p.mask_cells + i64(plane_index(p.mask_strides, batch, head)) * p.mask_cell_rows * p.mask_cell_columns;
 }

@@ -3,8 +3,6 @@
 
 namespace jaxflash::cuda {
 
-constexpr int kWarps = 4;
-
 template <Side kSide>
 DEVICE int cell_count(const Params& p) {
   return ceil_div(capacity<kSide>(p), kSegmentCell);
@@ -85,19 +83,19 @@ DEVICE void find_spans(const Params& p, int batch, int cell) {
 template <typename OnQueries, typename OnKeys>
 DEVICE void for_own_cell(const Params& p, OnQueries on_queries, OnKeys on_keys) {
   const int query_cells = cell_count<Side::kQuery>(p), cells = query_cells + cell_count<Side::kKey>(p);
-  const i64 warp = i64(blockIdx.x) * kWarps + threadIdx.x / 32;
+  const i64 warp = i64(blockIdx.x) * kSummaryWarps + threadIdx.x / 32;
   const int batch = warp / cells, cell = warp % cells;
   if (batch >= p.batch) return;
   cell < query_cells ? on_queries(batch, cell) : on_keys(batch, cell - query_cells);
 }
 
-extern "C" __global__ __launch_bounds__(32 * kWarps) void summarise_segments(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(32 * kSummaryWarps) void summarise_segments(const __grid_constant__ Params p) {
   for_own_cell(
       p, [&](int batch, int cell) { summarise_cell<Side::kQuery>(p, batch, cell); },
       [&](int batch, int cell) { summarise_cell<Side::kKey>(p, batch, cell); });
 }
 
-extern "C" __global__ __launch_bounds__(32 * kWarps) void span_segments(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(32 * kSummaryWarps) void span_segments(const __grid_constant__ Params p) {
   for_own_cell(
       p, [&](int batch, int cell) { find_spans<Side::kQuery>(p, batch, cell); },
       [&](int batch, int cell) {
@@ -106,7 +104,7 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void span_segments(const __
 }
 
 // One block for each cell of the mask.
-extern "C" __global__ __launch_bounds__(32 * kWarps) void summarise_mask(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(32 * kSummaryWarps) void summarise_mask(const __grid_constant__ Params p) {
   const Strides& strides = p.mask_strides;
   const int first_key = blockIdx.x % p.mask_cell_columns * kMaskCell;
   const int first_query = blockIdx.x / p.mask_cell_columns % p.mask_cell_rows * kMaskCell;
@@ -114,7 +112,7 @@ extern "C" __global__ __launch_bounds__(32 * kWarps) void summarise_mask(const _
   const u8* column = plane + min(first_key + int(threadIdx.x) % kMaskCell, p.keys - 1) * i64(strides.key);
   bool some_true = false, some_false = false;
 #pragma unroll 16
-  for (int row = threadIdx.x / kMaskCell; row < kMaskCell; row += 32 * kWarps / kMaskCell) {
+  for (int row = threadIdx.x / kMaskCell; row < kMaskCell; row += 32 * kSummaryWarps / kMaskCell) {
     const bool visible = column[min(first_query + row, p.queries - 1) * i64(strides.query)];
     some_true |= visible;
     some_false |= !visible;
