@@ -117,6 +117,7 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
         page_size=page_size,
         implementation=options.implementation,
         residuals=options.return_residual,
+        finite_residuals=options.finite_residuals,
     )
     if not uses_positions(spec, operands):
         return spec, operands
@@ -185,7 +186,9 @@ def _segments(name: str, ids: tuple[jax.Array, ...], batch: Shape, queries: int,
         raise ValueError(f"{name} must be a pair for {queries} queries and {keys} keys, but got one array")
     for side, tokens, meaning in ((ids[0], queries, "one for each query"), (ids[-1], keys, "one for each key")):
         checks.dtype(name, side, "an integer")
-        checks.shape(name, side, (*batch, tokens), meaning)
+        checks.shape(name, side, (*side.shape[:-1], tokens), meaning)
+        checks.broadcasts(name, side, (*batch, tokens), "[..., tokens]")
+    ids = tuple(jnp.broadcast_to(side, (*batch, side.shape[-1])) for side in ids)
     if keys and not all(np.can_cast(side.dtype, np.int32) for side in ids):
         return _ranks(ids[0], ids[-1]), _ranks(ids[-1], ids[-1])
     return int32(ids[0]), int32(ids[-1])

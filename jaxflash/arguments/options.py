@@ -1,5 +1,6 @@
 """Checks the options that are Python values. This runs on every eager call, so the usual cases come first."""
 
+import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from jaxflash.core.spec import MAX_OFFSET, MAX_WINDOW
 
 _ALIASES = {"xla": "reference", "cudnn": "cuda"}
 _FLOAT32 = np.finfo(np.float32)
+# Kernels divide the scale by the cap, which must stay a normal float32. A larger cap changes no score under 1e15, and a
+# smaller one leaves every score as good as zero.
+_LEAST_CAP, _GREATEST_CAP = 2.0**-64, 2.0**64
 # The names of `lax.Precision`, `lax.DotAlgorithmPreset` and `jax.default_matmul_precision` that ask for all of float32.
 _HIGHEST = {
     "highest",
@@ -40,6 +44,7 @@ class Options(NamedTuple):
     reproducible: bool
     implementation: str | None
     return_residual: bool
+    finite_residuals: bool
 
 
 def describe(value: Any) -> str:
@@ -60,6 +65,14 @@ def is_real(value: Any) -> bool:
     return isinstance(value, float | numbers.Real) and not isinstance(value, bool)
 
 
+def _as_float(value: Any) -> float:
+    """A real number as a Python float. NumPy would compare a float16 with a limit by rounding the limit."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a Python bool, but got {describe(value)}")
@@ -70,9 +83,9 @@ def static_scale(scale: Any) -> float | None:
     """The scale if kernels can take it as a constant, which needs it positive."""
     if not is_real(scale):
         return None
-    if not abs(scale) <= float(_FLOAT32.max):
+    if not abs(_as_float(scale)) <= float(_FLOAT32.max):
         raise ValueError(f"scale must be finite in float32, but got {scale!r}")
-    return float(scale) if scale >= float(_FLOAT32.tiny) else None
+    return float(scale) if float(scale) >= float(_FLOAT32.tiny) else None
 
 
 def window(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | None]:
@@ -108,15 +121,15 @@ def softcap(value: Any) -> float | None:
         return None
     if not is_real(value):
         raise TypeError(f"softcap must be a Python number or None, but got {describe(value)}")
-    if not float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max):
+    if not float(_FLOAT32.tiny) <= _as_float(value) <= float(_FLOAT32.max):
         raise ValueError(f"softcap must be positive and finite in float32 (None turns it off), but got {value!r}")
-    return float(value)
+    return None if float(value) > _GREATEST_CAP else max(float(value), _LEAST_CAP)
 
 
 def dropout_rate(rate: Any, rng: Any) -> float:
     if not is_real(rate):
         raise TypeError(f"dropout_rate must be a Python number, but got {describe(rate)}")
-    if not 0 <= rate < 1:
+    if not 0 <= _as_float(rate) < 1:
         raise ValueError(f"dropout_rate must be at least 0 and less than 1, but got {rate!r}")
     if rate and rng is None:
         raise ValueError(f"dropout_rng must be a PRNG key when dropout_rate is {rate!r}, but got None")

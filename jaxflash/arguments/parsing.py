@@ -59,7 +59,7 @@ def parse(
     """Takes the arguments of `jaxflash.attention`."""
     if unknown:
         raise TypeError(f"attention has no option {', '.join(map(repr, unknown))}")
-    has_static_offset = options.is_integer(query_offset)
+    has_static_offset = options.is_integer(query_offset) and (query_offset == 0 or _is_being_compiled())
     static = Options(
         None if scale is None else options.static_scale(scale),
         *options.window(local_window_size, is_causal),
@@ -71,6 +71,7 @@ def parse(
         reproducible=options.flag("reproducible", reproducible),
         implementation=options.implementation(implementation),
         return_residual=options.flag("return_residual", return_residual),
+        finite_residuals=jax.config.jax_debug_infs,  # type: ignore[attr-defined]
     )
     if static.scale is None and options.is_real(scale):
         scale = float(scale)
@@ -89,6 +90,11 @@ def parse(
         None if alibi_slopes is None else array("alibi_slopes", alibi_slopes),
         None if dropout_rng is None else array("dropout_rng", dropout_rng),
     )
+
+
+def _is_being_compiled() -> bool:
+    """Whether the call is part of a larger program. If not, each new constant would cost a compilation of its own."""
+    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def array(name: str, value: Any) -> ArrayOrShape:

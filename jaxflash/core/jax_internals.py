@@ -4,6 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
+import jax.experimental.checkify
 import jax.experimental.custom_partitioning  # noqa: F401
 
 
@@ -15,5 +16,8 @@ def _find(module: str, name: str, default: Any = None) -> Any:
 primitives_that_need_devices = _find("dispatch", "prim_requires_devices_during_lowering", set())
 # The Python side of each `custom_partitioning` call, held weakly under the name in the call's `backend_config`.
 partitioning_callbacks = _find("custom_partitioning", "_sharding_callbacks")
+# The rule by which `checkify` runs each primitive, and the one that looks for NaN in the results.
+checkify_rules = _find("checkify", "error_checks", {})
+check_for_nan = _find("checkify", "nan_error_check")
 # A context manager that takes a bool, like the argument of `shard_map`.
 check_vma = _find("config", "_check_vma", contextlib.nullcontext)

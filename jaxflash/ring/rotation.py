@@ -17,7 +17,7 @@ from jaxflash.arguments.canonical import uses_positions, with_dropout_origin
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
 from jaxflash.merging import merge
 from jaxflash.ring.schedule import Index, Pair, Ring
-from jaxflash.transforms import primitives
+from jaxflash.transforms import debugging, primitives
 from jaxflash.transforms.autodiff import CHECKPOINT_NAME, Result
 
 _AT_HOME = range(1)  # the hop at which a device holds its own keys
@@ -64,7 +64,8 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     outputs = _join(totals, operands)
     outputs = outputs._replace(out=outputs.out.astype(operands.query.dtype))
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
-    return (outputs.out, outputs.row_max + outputs.lse if spec.residuals else None), (operands, outputs)
+    result = outputs.out, outputs.row_max + outputs.lse if spec.residuals else None
+    return result, (operands, debugging.to_residuals(spec, outputs))
 
 
 def _merge(*parts: Any) -> Outputs:
@@ -77,7 +78,7 @@ def _merge(*parts: Any) -> Outputs:
 
 
 def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangents: Result) -> tuple[Operands]:
-    operands, outputs = saved
+    operands, outputs = saved[0], debugging.from_residuals(spec, saved[1])
     queries, own_keys = _split_operands(ring, operands)
     # With the output and L of the whole row, the gradients of each block of keys simply add up.
     rows = _split(ring, (outputs, Cotangents(*cotangents)), operands)

@@ -14,6 +14,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxflash.backends.cuda import compiler
 from jaxflash.core.jax_internals import partitioning_callbacks
 from jaxflash.core.spec import HEAD_AXES, map_fields
 from jaxflash.sharding.partition import Partition
@@ -122,9 +123,12 @@ def _name_by_content(context: mlir.LoweringRuleContext, operation: Any, descript
 
 @functools.cache
 def _source_digest() -> str:
-    """The kernels are emitted after the cache lookup, so their source has to stand in for them."""
+    """The kernels are emitted after the cache lookup, so their source has to stand in for them.
+
+    In an editable install, the CUDA kernels lie outside the package.
+    """
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
+    for path in sorted({*Path(__file__).parents[1].rglob("*"), *compiler.KERNELS.rglob("*")}):
         if path.is_file() and path.suffix != ".pyc":
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxflash.core import meshes
 from jaxflash.core.spec import Cotangents, Operands, Outputs, Spec, Wanted
-from jaxflash.transforms import primitives
+from jaxflash.transforms import debugging, primitives
 from jaxflash.transforms.passes import Pass
 
 Result = tuple[jax.Array, jax.Array | None]
@@ -65,11 +65,12 @@ def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
     operands, marker = custom_vjp_primal_tree_values(primals), _as_shape(primals)
     outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, _from_shape(marker, operands))
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
-    return _result(spec, outputs), (operands, outputs, marker)
+    return _result(spec, outputs), (operands, debugging.to_residuals(spec, outputs), marker)
 
 
 def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, outputs, marker = saved
+    outputs = debugging.from_residuals(spec, outputs)
     d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
     wanted = _from_shape(marker, operands)
     if d_out is None:

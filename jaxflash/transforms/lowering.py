@@ -10,7 +10,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from jax.interpreters import mlir
 from jaxflash.backends import dispatch
 from jaxflash.backends.ffi import presentation
 from jaxflash.core import jax_internals, meshes
+from jaxflash.core.warning import warn_caller
 from jaxflash.sharding import automatic
 from jaxflash.sharding.partition import Partition
 from jaxflash.transforms.passes import Pass
@@ -40,7 +40,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
         return _emit(context, values, tree, _on_explicit_axes(call.bind, mesh, types, call.result_types(types[0])))
     if choice.is_fallback:
         message = f"jaxflash falls back to the reference, which takes quadratic memory, because {choice.reason}"
-        warnings.warn(message, dispatch.FallbackWarning, stacklevel=1)
+        warn_caller(message, dispatch.FallbackWarning)
 
     is_presentable = dispatch.IMPLEMENTATIONS[choice.implementation].is_presentable
     is_opaque = not is_presentable and choice.implementation != "reference"

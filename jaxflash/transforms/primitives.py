@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxflash.backends import dispatch
 from jaxflash.core import checks, jax_internals
 from jaxflash.core.spec import MAX_TOKENS, OPERANDS, OUTPUTS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
-from jaxflash.transforms import lowering
+from jaxflash.transforms import debugging, lowering
 from jaxflash.transforms.passes import Pass, backward_p, forward_p
 
 
@@ -37,14 +37,15 @@ def register_platform(platform: str) -> None:
         mlir.register_lowering(primitive, functools.partial(lowering.lower, platform=platform), platform=platform)
 
 
-def _evaluate(*leaves: jax.Array, **parameters: Any) -> list[jax.Array]:
+def _evaluate(*leaves: jax.Array, call: Pass, tree: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
-        return _compiled(*leaves, **parameters)
+        results = debugging.checked(call.primitive.name, lambda: _compiled(*leaves, call=call, tree=tree))
+    return jax.tree.leaves(results)
 
 
 @functools.partial(jax.jit, static_argnames=("call", "tree"))
-def _compiled(*leaves: jax.Array, call: Pass, tree: Any) -> list[jax.Array]:
-    return call.primitive.bind(*leaves, call=call, tree=tree)
+def _compiled(*leaves: jax.Array, call: Pass, tree: Any) -> Any:
+    return call.bind(*tree.unflatten(leaves))
 
 
 def _types(*leaves: Any, call: Pass, tree: Any) -> list[Any]:
@@ -139,5 +140,7 @@ for _primitive in (forward_p, backward_p):
     partial_eval.dce_rules[_primitive] = _prune
     mlir.register_lowering(_primitive, lowering.lower)
     jax_internals.primitives_that_need_devices.add(_primitive)
+    if jax_internals.check_for_nan is not None:
+        jax_internals.checkify_rules[_primitive] = functools.partial(jax_internals.check_for_nan, _primitive)
 for _platform in dispatch.DEFAULTS.keys() - {dispatch.ASCEND_PLATFORM}:
     register_platform(_platform)

@@ -31,7 +31,16 @@ def zeros(*shape, dtype=np.float32):
 
 
 def prepared(**options):
-    return canonical.dense(*parsing.parse(**{**ARRAYS, **options}))
+    """The description and the operands' shapes of a call under `jit`."""
+    specs = []
+
+    def prepare():
+        spec, operands = canonical.dense(*parsing.parse(**{**ARRAYS, **options}))
+        specs.append(spec)
+        return operands
+
+    operands = jax.eval_shape(prepare)
+    return specs[0], operands
 
 
 def check_refusal(function, valid, name, value, error, came):
@@ -89,6 +98,11 @@ def check_refusal(function, valid, name, value, error, came):
         ("query_offset", None, TypeError, "None"),
         ("query_offset", [1, 2, 3], ValueError, "(3,)"),
         ("softcap", 0, ValueError, "0"),
+        ("softcap", np.float16(0), ValueError, "0"),
+        ("softcap", np.float16("inf"), ValueError, "inf"),
+        ("softcap", 10**400, ValueError, "1000"),
+        ("scale", np.float16("inf"), ValueError, "inf"),
+        ("segment_ids", (zeros(3, 6, dtype=np.int32), zeros(10, dtype=np.int32)), ValueError, "(3, 6)"),
         ("softcap", float("inf"), ValueError, "inf"),
         ("softcap", jnp.array(30.0), TypeError, "array"),
         ("alibi_slopes", zeros(3, 4), ValueError, "(3, 4)"),
@@ -134,7 +148,7 @@ def test_other_functions_name_the_bad_argument(function, valid, name, value, err
 
 
 def test_explain_names_an_unknown_option():
-    with pytest.raises(TypeError, match="attention has no option 'causal'"):
+    with pytest.raises(TypeError, match=r"attention.* 'causal'"):
         jaxflash.explain(**ARRAYS, causal=True)
 
 
@@ -208,6 +222,33 @@ def test_empty_arrays(batch, queries, keys):
 def test_no_sequences_and_no_pages():
     assert not jaxflash.attention_varlen(**{**PACKED, "cu_seqlens_q": [0], "cu_seqlens_k": [0]}).any()
     assert not jaxflash.paged_attention(**{**PAGED, "page_table": zeros(2, 0, dtype=np.int32)}).any()
+
+
+def test_a_float16_scale_of_zero_is_zero():
+    assert_close(attention(**ARRAYS, scale=np.float16(0)), attention(0 * QUERY, KEY, VALUE))
+
+
+@pytest.mark.parametrize("softcap", [1e36, np.finfo(np.float32).max])
+def test_a_huge_softcap_changes_nothing(softcap):
+    np.testing.assert_array_equal(attention(**ARRAYS, softcap=softcap), attention(**ARRAYS))
+
+
+def test_segment_ids_broadcast_over_the_batch():
+    ids = np.arange(6) // 3, np.arange(10)[None] // 4
+    whole = tuple(np.broadcast_to(side, (2, side.shape[-1])) for side in ids)
+    np.testing.assert_array_equal(attention(**ARRAYS, segment_ids=ids), attention(**ARRAYS, segment_ids=whole))
+
+
+@pytest.mark.parametrize("integer", [int, np.int64])
+def test_eager_steps_with_a_new_offset_compile_nothing(integer, caplog):
+    def step(offset):
+        return attention(QUERY[:, :1], KEY, VALUE, is_causal=True, query_offset=offset)
+
+    step(integer(1))
+    with jax.log_compiles():
+        steps = [step(integer(offset)) for offset in range(2, 8)]
+    assert "Compiling" not in caplog.text
+    assert_close(steps[0], jax.jit(lambda: step(2))())
 
 
 def test_static_positions_stay_static():

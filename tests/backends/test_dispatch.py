@@ -81,6 +81,13 @@ def test_what_no_kernel_takes_falls_back_unless_forced(dtype, size, cause):
             gradient("cpu")
 
 
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit, jax.grad], ids=["eager", "jit", "grad"])
+def test_a_fallback_warning_points_at_the_caller(transform):
+    with jax.enable_x64(), pytest.warns(jaxflash.FallbackWarning) as warned:
+        transform(lambda x: jaxflash.attention(x, x, x).sum())(np.ones((7, 1, 3)))
+    assert {warning.filename for warning in warned} == {__file__}
+
+
 def test_a_missing_backend_breaks_only_its_own_calls(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxflash.backends.pallas", None)
     assert "jaxflash_cpu_forward" in lower(("cpu",)).as_text()
@@ -117,3 +124,16 @@ def test_explain_takes_shapes_and_tracers():
     jax.eval_shape(lambda arrays: traced.append(jaxflash.explain(**arrays, is_causal=True)), ARRAYS)
     assert traced == [explanation]
     assert jaxflash.explain(**ARRAYS, implementation="xla").implementation == "reference"
+
+
+def test_explain_takes_another_function_first():
+    x, pages = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((9, 2, 8), (4, 16, 2, 8)))
+    assert jaxflash.explain(jaxflash.attention_varlen, x, x, x, [0, 4, 9]) == jaxflash.explain(x, x, x)
+    paged = jaxflash.explain(jaxflash.paged_attention, x, pages, pages, [3, 1], 20)
+    assert paged.implementation == "cpu"
+    with pytest.raises(ValueError, match="does not offer paged_attention"):
+        jaxflash.explain(
+            jaxflash.paged_attention, x, pages, pages, [3, 1], 20, is_causal=False, implementation="ascend"
+        )
+    with pytest.raises(ValueError, match="calls no kernel"):
+        jaxflash.explain(jnp.sin, x)

@@ -1,7 +1,8 @@
 """Judges results against the float64 oracle.
 
 The rule: an element's error is at most twice the worst of plain attention in the same dtype, plus `eps(dtype)` times
-the summed magnitudes of its terms. float32 on a GPU is held to a bound on the error's norm instead.
+the summed magnitudes of its terms. float32 on a GPU is held to a bound on the error's norm instead. So is the
+reference in float32: it is plain attention itself, and the worst elements of two such can differ by more than twice.
 """
 
 import dataclasses
@@ -77,14 +78,15 @@ class Expected:
     def _dtype(self, name):
         return {"out": self.call.dtype, "lse": FP32}.get(name) or self.call.arguments[name.removeprefix("d_")].dtype
 
-    def _norm_bound(self, name, exact, plain_error):
+    def _norm_bound(self, name, exact, plain_error, is_highest):
         cancels = name in ("d_sinks", "d_scale") or (self.has_few_keys and name in ("d_query", "d_key", "d_bias"))
         size = np.linalg.norm(self.magnitudes[name] if cancels else exact)
-        bound = GPU_FLOAT32_ERROR[self.call.arguments.get("precision") == "highest"] * size
+        is_highest = is_highest or self.call.arguments.get("precision") == "highest"
+        bound = GPU_FLOAT32_ERROR[is_highest] * size
         # The bound is promised for unit Gaussian scores. Far from those, float32 itself may not reach it.
         return max(bound, 2 * np.linalg.norm(plain_error))
 
-    def fault(self, name, got, by_norm):
+    def fault(self, name, got, by_norm, is_highest=False):
         """One line on what is wrong with a result, or None."""
         exact, magnitude = self.exact[name], self.magnitudes[name]
         if (got.shape, got.dtype) != (exact.shape, self._dtype(name)):
@@ -99,7 +101,7 @@ class Expected:
         got, exact = np.where(agrees, 0, got), np.where(agrees, 0, exact)
 
         if by_norm:
-            allowed = self._norm_bound(name, np.where(is_huge, 0, exact), plain_error)
+            allowed = self._norm_bound(name, np.where(is_huge, 0, exact), plain_error, is_highest)
             if not (error := np.linalg.norm(got - exact)) <= allowed:
                 typical = allowed / np.sqrt(exact.size)
                 return f"{_describe(name, got, exact, typical)}; error norm {error / (allowed or 1):.3g}x allowed"
@@ -107,13 +109,18 @@ class Expected:
             allowed = 2 * np.abs(plain_error).max(initial=0) + eps * magnitude
         return _describe(name, got, exact, np.where(magnitude == 0, UNDERFLOW, allowed))
 
+    def fault_of(self, implementation, name, got):
+        """`fault`, by the rule that this implementation is held to."""
+        is_reference = implementation == "reference"
+        by_norm = self.call.dtype == FP32 and (is_reference or support.runs_on_gpu(implementation))
+        return self.fault(name, got, by_norm, is_highest=is_reference)
+
     def judge(self, results, implementation):
         __tracebackhide__ = True
         names = ["out", *["lse"] * self.call.arguments.get("return_residual", False)]
         names += [f"d_{name}" for name in self.call.wanted]
         assert set(results) == set(names)
-        by_norm = self.call.dtype == FP32 and support.runs_on_gpu(implementation)
-        faults = {name: self.fault(name, results[name], by_norm) for name in names}
+        faults = {name: self.fault_of(implementation, name, results[name]) for name in names}
         if any(faults.values()):
             right = ", ".join(name for name in names if not faults[name]) or "nothing"
             pytest.fail(" | ".join([*filter(None, faults.values()), f"right: {right}"]), pytrace=False)

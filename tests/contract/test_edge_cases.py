@@ -29,6 +29,11 @@ def test_hugely_negative_bias_row_gives_the_mean_value(implementation, fill):
     np.testing.assert_allclose(results["out"][:, 77].astype(FP32), mean, atol=2e-3)
 
 
+@pytest.mark.parametrize(("dtype", "softcap"), [(BF16, 1e4), (BF16, 1e19), (FP32, 1e19), (FP32, 1e-30)], ids=str)
+def test_extreme_softcaps_are_accurate(implementation, dtype, softcap):
+    check(dense(40, heads=(1, 1), batch=(1,), dtype=dtype, softcap=softcap, wanted=("value",)), implementation)
+
+
 def test_garbage_in_padding_is_as_with_fewer_keys(implementation):
     call = dense(8, heads=(1, 1), batch=(1,), key_value_seq_lengths=[5])
     assert np.isnan(call.arguments["key"][:, 5:].astype(FP32)).all()

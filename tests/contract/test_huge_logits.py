@@ -43,8 +43,7 @@ def _check(call, implementation):
     results = run(call, implementation)
     with np.errstate(over="ignore"):
         expected = Expected(call)
-    by_norm = call.dtype == FP32 and support.runs_on_gpu(implementation)
-    faults = [expected.fault(name, results[name], by_norm) for name in ("out", "d_value")]
+    faults = [expected.fault_of(implementation, name, results[name]) for name in ("out", "d_value")]
     faults += [f"{name} is not finite" for name in results if not np.isfinite(results[name].astype(FP32)).all()]
     assert not any(faults), " | ".join(filter(None, faults))
 

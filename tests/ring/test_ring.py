@@ -213,3 +213,18 @@ def test_two_processes():
     finally:
         for process in processes:
             process.kill()
+
+
+def test_equal_huge_logits_share_the_weight_round_the_ring():
+    mesh, tokens = jax.sharding.Mesh(jax.devices("cpu")[:4], "ring"), jax.P(None, "ring")
+    huge = np.full((1, 16, 1, 4), 1e4, np.float32)
+
+    @jax.shard_map(mesh=mesh, in_specs=tokens, out_specs=tokens)
+    def ring(query, value):
+        return jaxflash.ring_attention(query, query, value, axis_name="ring", is_causal=True)
+
+    value = np.arange(64, dtype=np.float32).reshape(huge.shape)
+    out, d_value = jax.jit(lambda: (ring(huge, value), jax.grad(lambda value: ring(huge, value).sum())(value)))()
+    weights = np.tri(16) / np.arange(1, 17)[:, None]
+    np.testing.assert_allclose(out[0, :, 0], weights @ value[0, :, 0], rtol=1e-5)
+    np.testing.assert_allclose(d_value[0, :, 0, 0], weights.sum(0), rtol=1e-5)

@@ -16,6 +16,8 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxflash
+from jaxflash.backends.cuda import compiler
+from jaxflash.sharding import automatic
 
 pytestmark = [pytest.mark.filterwarnings("error::jaxflash.FallbackWarning"), pytest.mark.usefixtures("on_the_host")]
 
@@ -288,3 +290,12 @@ def test_persistent_cache_hits_on_an_automatic_mesh(tmp_path, mode):
     assert (first_hits, second_hits) == (("0", "0"), ("1", "2"))
     assert first_sums == second_sums
     assert first_sums[0] != first_sums[1]
+
+
+def test_a_changed_kernel_outside_the_package_renames_the_call(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path)
+    digests = set()
+    for text in ("before", "after"):
+        (tmp_path / "forward.cu").write_text(text)
+        digests.add(automatic._source_digest.__wrapped__())
+    assert len(digests) == 2

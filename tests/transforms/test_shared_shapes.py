@@ -1,5 +1,7 @@
 """Calls of one shape share traced rules. None may see what belongs to another, so no test here clears a cache."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,3 +35,57 @@ def test_a_call_that_wants_fewer_gradients_takes_none_from_the_next(again):
     jax.grad(loss, 0)(*arrays)
     gradients = jax.grad(AGAIN[again](loss), (0, 1, 2))(*arrays)
     np.testing.assert_allclose(gradients, jax.grad(loss_of(plain), (0, 1, 2))(*arrays), atol=1e-5)
+
+
+def three_layers(attention):
+    """Trains all of a call's inputs, then its query alone, then all again under `checkpoint`."""
+
+    def loss(query, key, value):
+        one = loss_of(attention)
+        frozen = jax.lax.stop_gradient((key, value))
+        return one(query, key, value) + one(2 * query, *frozen) + jax.checkpoint(one)(key, value, query)
+
+    return jax.jit(jax.grad(loss, (0, 1, 2)))
+
+
+def on_a_mesh(axis_type, arrays):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])):
+        return three_layers(jaxflash.attention)(*jax.device_put(arrays, jax.P("data", None, "model")))
+
+
+def exported(arrays):
+    export = jax.export.export(three_layers(jaxflash.attention), disabled_checks=jaxflash.export_checks())
+    return export(*arrays).call(*arrays)
+
+
+def round_a_ring(arrays):
+    def ring(*arrays, precision):
+        local = functools.partial(jaxflash.ring_attention, axis_name="ring", precision=precision)
+        mesh, tokens = jax.sharding.Mesh(jax.devices("cpu")[:2], "ring"), jax.P(None, "ring")
+        return jax.shard_map(local, mesh=mesh, in_specs=tokens, out_specs=tokens)(*arrays)
+
+    return three_layers(ring)(*arrays)
+
+
+def packed(arrays):
+    def varlen(*arrays, precision):
+        flat = (array.reshape(12, 2, 4) for array in arrays)
+        return jaxflash.attention_varlen(*flat, np.array([0, 6, 12]), precision=precision)
+
+    return three_layers(varlen)(*arrays)
+
+
+ROUTES = {
+    "automatic mesh": functools.partial(on_a_mesh, jax.sharding.AxisType.Auto),
+    "explicit mesh": functools.partial(on_a_mesh, jax.sharding.AxisType.Explicit),
+    "export": exported,
+    "ring": round_a_ring,
+    "varlen": packed,
+}
+PLAIN_LAYERS = three_layers(plain)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_frozen_layer_takes_no_gradient_from_its_neighbours(route):
+    arrays = tuple(np.random.default_rng(0).standard_normal((3, 2, 6, 2, 4), np.float32))
+    np.testing.assert_allclose(jax.device_get(ROUTES[route](arrays)), PLAIN_LAYERS(*arrays), atol=1e-5)

@@ -34,7 +34,7 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
             return (
                 f"{row.public} alternates between broadcast and full batch axes more than {common.MAX_BATCH_AXES} times"
             )
-    return compiler.unavailable()
+    return compiler.unavailable(architecture)
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

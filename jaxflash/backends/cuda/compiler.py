@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import os
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,10 @@ KERNELS = _CHECKOUT_KERNELS if _CHECKOUT_KERNELS.is_dir() else _PACKAGE / "kerne
 
 # A bool or an int becomes a constexpr, and a str a type alias.
 Constant = bool | int | str
+
+# The first release of NVRTC for each architecture since Hopper.
+_FIRST_RELEASES = {100: "12.8", 101: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
+_locks: dict["Program", threading.Lock] = {}
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,24 @@ class Compiled(NamedTuple):
     log: str  # with what ptxas says of registers and spills
 
 
-def unavailable() -> str | None:
-    """Why nothing can be compiled here, or None."""
+def unavailable(architecture: int | None = None) -> str | None:
+    """Why nothing can be compiled here, or nothing for this architecture, or None."""
     try:
         version()
     except (ImportError, RuntimeError, OSError) as error:
         return f"NVRTC is not available ({error}); install jaxflash's cuda12 or cuda13 extra"
-    return None
+    if architecture is None or architecture in _architectures():
+        return None
+    needed = f"NVRTC {_FIRST_RELEASES[architecture]} or later" if architecture in _FIRST_RELEASES else "a later NVRTC"
+    return (
+        f"sm_{architecture} needs {needed}, and this is {'.'.join(map(str, version()))}; get it with "
+        "`pip install --upgrade nvidia-cuda-nvrtc-cu12`, or with jaxflash's cuda13 extra"
+    )
+
+
+@functools.cache
+def _architectures() -> list[int]:
+    return list(*_checked(_nvrtc().nvrtcGetSupportedArchs()))
 
 
 @functools.cache
@@ -58,24 +74,33 @@ def version() -> tuple[int, int]:
 
 
 def cache_directory() -> Path:
-    if chosen := os.environ.get("JAXFLASH_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxflash"
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxflash")
+    return Path(os.path.expanduser(os.environ.get("JAXFLASH_CACHE_DIR") or default))
+
+
+def cubin(program: Program) -> bytes:
+    """The program's machine code. Threads that ask for it at once share one compilation."""
+    with _locks.setdefault(program, threading.Lock()):
+        return _cached_cubin(program)
 
 
 @functools.cache
-def cubin(program: Program) -> bytes:
-    """The program's machine code, from the cache if it is there and whole."""
+def _cached_cubin(program: Program) -> bytes:
     key = hashlib.sha256(repr((program, _options(program), version(), _sources_digest())).encode()).hexdigest()
     path = cache_directory() / f"{key}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         checksum, code = stored[:32], stored[32:]
-        if hashlib.sha256(code).digest() == checksum:
+        if _checksum(key, code) == checksum:
             return code
     code = compile_program(program).cubin
-    _store(path, hashlib.sha256(code).digest() + code)
+    _store(path, _checksum(key, code) + code)
     return code
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    """It covers the key, so that a whole entry under another's name is not taken for that one."""
+    return hashlib.sha256(key.encode() + code).digest()
 
 
 def compile_program(program: Program) -> Compiled:
