@@ -27,10 +27,16 @@ Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Pro
   const int64_t units = batch * parts, unit_jobs = paired ? CeilDiv(tiles, 2) : tiles;
   if (units * unit_jobs > std::numeric_limits<int32_t>::max() / 2) throw std::invalid_argument("too many tiles");
   const int64_t section = std::min(launcher.Setting(role + "_section"), units), sections = CeilDiv(units, section);
-  return {.jobs = int(units * unit_jobs),
+  // The scratch has room for so many shared jobs of each unit.
+  const int64_t shared = std::min(launcher.Setting(role + "_shared_jobs"), units * launcher.Setting(role + "_room"));
+  const int64_t jobs = units * unit_jobs, shares = launcher.Setting(role + "_shares");
+  return {.jobs = int(jobs),
           .tiles = int(tiles),
           .sections = int(sections),
           .paired = paired,
+          .whole_jobs = int(jobs - shared),
+          .draws = int(jobs + shared * (shares - 1)),
+          .shares = DivisorOf(shares),
           .claimed = claimed,
           .sorted = sorted,
           .section_jobs = DivisorOf(section * unit_jobs),
@@ -50,7 +56,7 @@ TokenArray KeySide(const Problem& p, const void* data, int64_t size) {
 
 template <typename Plan>
 void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Params& params, const Plan& plan) {
-  launcher.Launch(kernel, std::min(plan.schedule.jobs, launcher.multiprocessors()), kSharedBytes, params, plan);
+  launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kSharedBytes, params, plan);
 }
 
 // Launches the forward or the dQ kernel over `queries` queries.
@@ -82,39 +88,25 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
 void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Params& params, float* d_query_sums) {
   const std::string role = "keys";
   const auto setting = [&](const char* name) { return launcher.Setting(role + name); };
-  const int queries = setting("_tile"), keys = setting("_keys"), splits = setting("_splits");
+  const int queries = setting("_tile"), keys = setting("_keys");
   KeyMajor plan{};
   plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), queries);
   plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), queries);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
   if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, queries);
-  plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads * splits, CeilDiv(problem.keys, keys));
+  plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads, CeilDiv(problem.keys, keys));
   if (plan.schedule.sorted) launcher.Launch({role, "sort_key_tiles"}, 1, 0, params, plan.schedule);
-  plan.splits = DivisorOf(splits);
+  plan.alternates = setting("_alternates");
   plan.heads_inner = setting("_heads_inner");
   plan.d_query_sums = d_query_sums;
-  plan.slots = problem.reproducible ? splits : 1;
+  plan.slots = problem.reproducible ? plan.schedule.shares.value : 1;
 
-  const struct {
-    void* gradient;
-    float*& sums;
-    const char* section;
-    int64_t size;
-  } sides[] = {{params.d_key, plan.d_key_sums, "d_key_sums", problem.head_size},
-               {params.d_value, plan.d_value_sums, "d_value_sums", problem.value_size}};
-  const int64_t rows = problem.batch * problem.keys * problem.kv_heads;
-  for (const auto& side : sides) {
-    if (!side.gradient || splits == 1) continue;
-    side.sums = launcher.Scratch<float>(problem, side.section);
-    launcher.Zero(side.sums, plan.slots * rows * side.size * sizeof(float));
-  }
+  const int64_t shared_tiles = int64_t{plan.schedule.jobs - plan.schedule.whole_jobs} << plan.schedule.paired;
+  plan.key_sums = launcher.Scratch<float>(problem, "key_sums");
+  if (shared_tiles) launcher.Zero(plan.key_sums, shared_tiles * setting("_tile_sums_bytes"));
   LaunchPersistent(launcher, {role, "backward_keys"}, params, plan);
-  for (const auto& side : sides) {
-    const int64_t vectors = rows * side.size / 8;
-    if (side.sums)
-      launcher.Launch({role, "finish_keys"}, CeilDiv(vectors, 256), 0, side.sums, plan.slots, side.gradient, vectors);
-  }
+  if (shared_tiles) launcher.Launch({role, "finish_keys"}, 2 * shared_tiles * keys / 64, 0, params, plan);
 }
 
 void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {

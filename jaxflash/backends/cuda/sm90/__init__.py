@@ -127,11 +127,12 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kWantValue=wanted.value,
     )
     ordered = order.key_major(spec, operands, traits, chosen)
-    _add_settings(launch, "keys", ordered, tile=chosen.queries, keys=chosen.keys, stages_bias=traits.stages_bias)
-    rows = sizes.keys * (ordered.splits if spec.reproducible else 1)
-    for name, size in (("key", sizes.head_size), ("value", sizes.value_size)):
-        if ordered.splits > 1 and getattr(wanted, name):
-            launch.scratch[f"d_{name}_sums"] = rows * size * 4
+    widths = round_up(sizes.head_size, 16) + round_up(sizes.value_size, 16)
+    tile_sums_bytes = (ordered.shares if spec.reproducible else 1) * chosen.keys * widths * 4
+    settings = {"keys": chosen.keys, "stages_bias": traits.stages_bias, "tile_sums_bytes": tile_sums_bytes}
+    _add_settings(launch, "keys", ordered, tile=chosen.queries, **settings)
+    if ordered.room:
+        launch.scratch["key_sums"] = ordered.room * (1 + ordered.paired) * tile_sums_bytes
 
 
 def _pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str, Constant]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jaxflash.backends.cuda.common import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90 import order, program
+from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
@@ -57,9 +58,9 @@ def add_backward(launch: Launch, spec: Spec, operands: Operands, shape: Geometry
 
     # A run is at least a key tile long, so that no key is in two seams.
     steps, units = ceil_div(sizes.queries, shape.step_tokens), order.local_units(spec, sizes)
-    most = min(max(1, steps // ceil_div(shape.keys, shape.step_tokens)), order.MULTIPROCESSORS)
+    most = min(max(1, steps // ceil_div(shape.keys, shape.step_tokens)), MULTIPROCESSORS)
     runs = min(
-        range(1, most + 1), key=lambda n: ceil_div(units * n, order.MULTIPROCESSORS) * (ceil_div(steps, n) + _RUN_COST)
+        range(1, most + 1), key=lambda n: ceil_div(units * n, MULTIPROCESSORS) * (ceil_div(steps, n) + _RUN_COST)
     )
     launch.settings |= {"band_step_tokens": shape.step_tokens, "band_keys": shape.keys, "band_runs": runs}
     launch.scratch["seams"] = runs * (4 * (shape.keys - shape.step_tokens) * 64 + _ROWS) * 4  # as RunSums

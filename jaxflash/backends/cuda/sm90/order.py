@@ -8,29 +8,48 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxflash.backends.cuda.common import Sizes, ceil_div
+from jaxflash.backends.cuda.sm90 import makespan
+from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
 
-MULTIPROCESSORS = 132
 _L2_BUDGET = 16 * 2**20
 _ALL_UNITS = 2**30
 _MOST_SIMULATED_JOBS = 2**17
 _MOST_SORTED_JOBS = 2**14
 
+_MOST_SHARED_ROUNDS = 20  # with more, the last round hardly matters
+_SHARES = (2, 3, 4, 6, 8, 12, 16)
+
 # What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
 _TILE_COST = 2
-_SHARED_TILE_COST = 7
+_SHARED_TILE_COST = 5
+_SHARING_COST = 4  # of clearing and rounding the shared sums
+_LEAST_COUNTED_STEPS = 256  # of a block with heads of 128, beside which clearing the counter is lost
+_COLLECTIVE_WEIGHT = 0.2  # of the time beside a collective, against that on a free card
 
 
 class Order(NamedTuple):
     section: int  # units that are worked on together
     counted: bool = False  # whether blocks draw their jobs from a counter
-    paired: bool = False
     batch_inner: bool = False
-    splits: int = 1  # of the key kernel, as is the next
+    # The rest concerns the key kernel.
+    paired: bool = False
+    alternates: bool = False
     heads_inner: bool = False
+    shared_jobs: int = 0  # the last ones, which are each dealt out in `shares`
+    shares: int = 1
+    room: int = 0  # for how many shared jobs each unit brings scratch
     sorted_jobs: int = 0  # of each batch entry and KV head, if a kernel first sorts them by length
+
+
+class Sharing(NamedTuple):
+    """One way to cut up the key kernel's work."""
+
+    paired: bool
+    shared_jobs: int = 0
+    shares: int = 1
 
 
 def local_units(spec: Spec, sizes: Sizes) -> int:
@@ -58,54 +77,85 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
     if counted:
         return Order(section, counted)
 
-    # The counter would be the forward pass's only scratch, so blocks are balanced ahead of time where lengths allow.
     tokens = tiles.consumers * traits.tokens
     costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
     units = local_units(spec, sizes) * packs
+    is_long = units * float(costs.sum()) * traits.size / 128 > _LEAST_COUNTED_STEPS * MULTIPROCESSORS
     if units * len(costs) > _MOST_SIMULATED_JOBS:
         return Order(section, counted=True)
+
+    def span(section: int) -> float:
+        jobs = makespan.in_sections(costs, units, section, alternating=not is_long)
+        return makespan.drawn(jobs) if is_long else makespan.dealt(jobs)
+
     candidates = sorted({min(section * halves // 2, units) for halves in (2, 3, 4, 5, 6, 8)})
-    spans = [_makespan(costs, units, candidate) for candidate in candidates]
-    return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)))
+    spans = [span(candidate) for candidate in candidates]
+    return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)), is_long)
+
+
+def key_steps(spec: Spec, sizes: Sizes, tiles: KeyTiles) -> np.ndarray:
+    """How many steps of 64 queries each tile of keys takes."""
+    reach = _reach(sizes.keys, sizes.queries, tiles.keys, -spec.offset, spec.right, spec.left)
+    return np.ceil(reach / 64) * sizes.group
+
+
+def key_jobs(steps: np.ndarray, units: int, section: int, sharing: Sharing) -> np.ndarray:
+    """The cost of each job or share that the key kernel's blocks draw."""
+    if sharing.paired:
+        mirrored = np.where(np.arange(len(steps)) < len(steps) // 2, steps[::-1], 0)
+        steps = (steps + mirrored)[: ceil_div(len(steps), 2)]
+    whole, shared = np.split(makespan.in_sections(steps, units, section), [units * len(steps) - sharing.shared_jobs])
+    tiles = 1 + sharing.paired
+    shares = np.repeat(shared / sharing.shares + tiles * _SHARED_TILE_COST, sharing.shares)
+    return np.concatenate([whole + tiles * _TILE_COST, shares])
 
 
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
-    sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
-    steps = _reach(sizes.keys, sizes.queries, tiles.keys, -spec.offset, spec.right, spec.left)
-    steps = steps * sizes.group / 64
-    units = local_units(spec, sizes)
+    sizes, is_irregular = Sizes.of(spec, operands), _is_irregular(operands)
+    steps, units = key_steps(spec, sizes, tiles), local_units(spec, sizes)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None
-    can_pair = long_walks and not counted and steps[0] > 2 * steps[-1]
+    can_pair = long_walks and not is_irregular and steps[0] > 2 * steps[-1]
+    batch_inner = _shares_bias_across_batch(operands, traits, sizes)
 
-    def cost(candidate: tuple[int, bool]) -> float:
-        splits, paired = candidate
-        costs = steps / splits + (_SHARED_TILE_COST if splits > 1 else _TILE_COST)
-        if paired:
-            return _paired_makespan(costs, units * splits)
+    def section(paired: bool) -> int:
+        if batch_inner:
+            return sizes.batch
+        if can_pair and not paired:
+            return _ALL_UNITS
+        return max(1, _L2_BUDGET // unit_bytes) if long_walks else sizes.kv_heads
+
+    def cost(sharing: Sharing) -> float:
+        jobs = key_jobs(steps, units, section(sharing.paired), sharing)
+        span = makespan.drawn(jobs) + _COLLECTIVE_WEIGHT * makespan.drawn_beside_a_collective(jobs)
         # Unpaired blocks drift apart, and then miss L2. That costs most where wide rows of dQ are summed there.
-        misses = can_pair and units * unit_bytes > 2 * _L2_BUDGET
+        misses = can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET
         drift = 1 if not misses else 1.15 if tiles.sums_queries and traits.size > 64 else 1.05
-        return drift * _makespan(costs, units * splits, _ALL_UNITS)
+        return drift * span + _SHARING_COST * (sharing.shared_jobs > 0)
 
-    splits, paired = 1, can_pair
-    if units * len(steps) < 16 * MULTIPROCESSORS:
-        splits, paired = min(((n, pair) for n in (1, 2, 3, 4, 6, 8, 16) for pair in {False, can_pair}), key=cost)
-    if _shares_bias_across_batch(operands, traits, sizes):
-        return Order(sizes.batch, counted, paired, batch_inner=True, splits=splits)
-    if can_pair and not paired:
-        section = _ALL_UNITS
-    elif long_walks:
-        section = splits * max(1, _L2_BUDGET // unit_bytes)
-    else:
-        section = splits * sizes.kv_heads
+    def ways(paired: bool) -> list[Sharing]:
+        jobs = units * ceil_div(len(steps), 1 + paired)
+        # Sorting puts the short jobs last, so where lengths depend on the data all jobs are shared or none is.
+        wholes = {0} if is_irregular else makespan.full_rounds(jobs) - {jobs}
+        return [Sharing(paired), *(Sharing(paired, jobs - whole, n) for whole in sorted(wholes) for n in _SHARES)]
+
+    chosen = Sharing(can_pair)
+    if units * len(steps) < (1 + can_pair) * _MOST_SHARED_ROUNDS * MULTIPROCESSORS:
+        chosen = min((way for paired in sorted({False, can_pair}) for way in ways(paired)), key=cost)
     # Tiles that are not on the same queries are a few apart, which is a few steps only within one head.
     slides = spec.left is not None and spec.right is not None and spec.left + spec.right < 0.75 * sizes.queries
-    heads_inner = long_walks and (paired or counted) and not slides
     # A long job that is drawn late leaves the card idle, unless there are many rounds.
-    jobs = splits * len(steps)
-    sorts = counted and long_walks and MULTIPROCESSORS < units * jobs <= _MOST_SORTED_JOBS
-    return Order(section, counted, paired, splits=splits, heads_inner=heads_inner, sorted_jobs=jobs * sorts)
+    sorts = is_irregular and long_walks and MULTIPROCESSORS < units * len(steps) * chosen.shares <= _MOST_SORTED_JOBS
+    return Order(
+        section(chosen.paired),
+        counted=True,
+        batch_inner=batch_inner,
+        alternates=chosen.paired,
+        heads_inner=long_walks and (chosen.paired or is_irregular) and not slides and not batch_inner,
+        room=ceil_div(chosen.shared_jobs, units),
+        sorted_jobs=len(steps) * (sorts and not batch_inner),
+        **chosen._asdict(),
+    )
 
 
 def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:
@@ -113,15 +163,3 @@ def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, 
     first = np.arange(0, rows, tile) + offset
     before, after = (MAX_WINDOW if side is None else side for side in (before, after))
     return np.maximum(np.clip(first + tile + after, 0, columns) - np.clip(first - before, 0, columns), 0)
-
-
-def _makespan(costs: np.ndarray, units: int, section: int) -> float:
-    """The busiest block's share of unpaired jobs, when every unit has tiles of these costs."""
-    members = np.diff([*range(0, units, section), units])
-    jobs = np.concatenate([np.repeat(costs[:: (-1) ** after], n) for after, n in enumerate(members[::-1])][::-1])
-    rounds = np.pad(jobs, (0, -len(jobs) % MULTIPROCESSORS)).reshape(-1, MULTIPROCESSORS)
-    return float((rounds[::2].sum(0) + rounds[1::2, ::-1].sum(0)).max())
-
-
-def _paired_makespan(costs: np.ndarray, units: int) -> float:
-    return ceil_div(units * ceil_div(len(costs), 2), MULTIPROCESSORS) * float((costs + costs[::-1]).max())

@@ -79,8 +79,8 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
     # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
     fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout)
     if traits.nearly_plain and fused:
-        keys = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
-        return BackwardTiles(QueryTiles(2, 64, 1), keys)
+        summing = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
+        return BackwardTiles(QueryTiles(2, 64, 1), summing)
     if traits.only_bias and size == 64:
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
     if traits.options and size == 64:

@@ -67,8 +67,4 @@ DEVICE void store_matrices_transposed(u32 address, const u32* from) {
 
 DEVICE void atomic_add(float* to, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x)); }
 
-DEVICE void atomic_add(float* to, float x, float y) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x), "f"(y));
-}
-
 }  // namespace jaxflash::cuda

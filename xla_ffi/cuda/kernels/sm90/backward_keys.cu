@@ -86,7 +86,7 @@ struct OwnKeys {
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
     const Step step = start(stage, query);
-    const ColumnStat<kCrowded && kHasAlibi ? 0 : kQueryTile / 8> lses(step.queries.lse);
+    const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasAlibi ? 0 : kHasSegments ? 6 : 8> lses(step.queries.lse);
     await_products<0>(product);
     step.prepare(product);
 #pragma unroll
@@ -215,8 +215,8 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
     }
 
     const Work done = control.release(key_stage);
-    if constexpr (kWantKey) store_keys(p, plan, done, done.first_key + 64 * consumer, own.d_key);
-    if constexpr (kWantValue) store_values(p, plan, done, done.first_key + 64 * consumer, own.d_value);
+    if constexpr (kWantKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);
+    if constexpr (kWantValue) KeyGradient<false>::finish(p, plan, done, consumer, own.d_value);
   });
 }
 

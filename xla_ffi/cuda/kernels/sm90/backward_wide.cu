@@ -98,8 +98,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
     }
 
     const Work done = control.release(key_stage);
-    if constexpr (kForKeys && kWantKey) store_keys(p, plan, done, done.first_key, sums);
-    if constexpr (!kForKeys && kWantValue) store_values(p, plan, done, done.first_key, sums);
+    if constexpr (kForKeys ? kWantKey : kWantValue) KeyGradient<kForKeys>::finish(p, plan, done, 0, sums);
   });
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/score_gradient.cuh"
+#include "ptx/mma.cuh"
 #include "sm90/key_major.cuh"
 
 namespace jaxflash::cuda {
@@ -120,50 +121,62 @@ struct Step {
   }
 };
 
-// Stores dK or dV, or adds it to `sums` where several blocks share these keys.
-template <int kSize, int N>
-DEVICE void store_gradient(const Params& p, const KeyMajor& plan, const Work& work, int first_key, void* gradient,
-                           float* sums, const float (&values)[N], float scale) {
+// dK or dV of the 64 keys that a warpgroup holds.
+template <bool kOfKeys>
+struct KeyGradient {
+  static constexpr int kSize = kOfKeys ? kHeadSize : kValueSize, kValues = (kOfKeys ? kHeadWidth : kValueWidth) / 2;
+  using Values = float[kValues];
+
+  // `slab` counts the tile's keys by 64. Each thread's values are 128 vectors apart.
+  DEVICE static float4* sums_at(const KeyMajor& plan, int place, int slab) {
+    constexpr int kSlabVectors = 16 * (kHeadWidth + kValueWidth);
+    const i64 start = (i64(place) * (kKeyTile / 64) + slab) * kSlabVectors + (kOfKeys ? 0 : 16 * kHeadWidth);
+    return reinterpret_cast<float4*>(plan.key_sums) + start + threadIdx.x % 128;
+  }
+
+  DEVICE static void store(const Params& p, int batch, int kv_head, int first_key, const Values& values) {
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int key = first_key + 16 * warp_in_warpgroup() + fragment_row(row);
-    const i64 batch = (plan.slots > 1 ? i64(work.split) * p.batch : 0) + work.batch;
-    const i64 at = ((batch * p.keys + key) * p.kv_heads + work.kv_head) * kSize;
-    if (!sums) {
-      store_row<kSize>(key < p.keys ? static_cast<Element*>(gradient) + at : nullptr, values, row, scale);
-    } else if (key < p.keys && work.steps > 0) {
-#pragma unroll
-      for (int i = 2 * row; i < kSize / 2; i += 4)
-        atomic_add(sums + at + column_of(i), values[i] * scale, values[i + 1] * scale);
+    for (int row = 0; row < 2; ++row) {
+      const int key = first_key + own_first_row() + 8 * row;
+      Element* to = static_cast<Element*>(kOfKeys ? p.d_key : p.d_value) +
+                    ((i64(batch) * p.keys + key) * p.kv_heads + kv_head) * kSize;
+      store_row<kSize>(key < p.keys ? to : nullptr, values, row, kOfKeys ? dot_factor(p) : weight_factor(p));
     }
   }
-}
 
-DEVICE void store_keys(const Params& p, const KeyMajor& plan, const Work& work, int first_key,
-                       const float (&d_key)[kHeadWidth / 2]) {
-  store_gradient<kHeadSize>(p, plan, work, first_key, p.d_key, plan.d_key_sums, d_key, dot_factor(p));
-}
-
-DEVICE void store_values(const Params& p, const KeyMajor& plan, const Work& work, int first_key,
-                         const float (&d_value)[kValueWidth / 2]) {
-  store_gradient<kValueSize>(p, plan, work, first_key, p.d_value, plan.d_value_sums, d_value, weight_factor(p));
-}
-
-// Rounds the sums that several blocks added up into dK or dV, eight elements to a thread.
-extern "C" __global__ __launch_bounds__(256) void finish_keys(const float4* sums, int slots, uint4* gradient,
-                                                              i64 vectors) {
-  const i64 vector = i64(blockIdx.x) * 256 + threadIdx.x;
-  if (vector >= vectors) return;
-  float4 halves[2] = {};
-  for (int slot = 0; slot < slots; ++slot) {
+  // Stores it, or adds it to the sums where several blocks share these keys.
+  DEVICE static void finish(const Params& p, const KeyMajor& plan, const Work& work, int slab, const Values& values) {
+    if (work.sums < 0) return store(p, work.batch, work.kv_head, work.first_key + 64 * slab, values);
+    float4* const sums = sums_at(plan, work.sums, slab);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float4 a = halves[half], b = sums[2 * (slot * vectors + vector) + half];
-      halves[half] = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    }
+    for (int i = 0; i < kValues; i += 4)
+      if (work.steps > 0) atomic_add_four(&sums[32 * i].x, values + i);
   }
-  gradient[vector] = {pack<Element>(halves[0].x, halves[0].y), pack<Element>(halves[0].z, halves[0].w),
-                      pack<Element>(halves[1].x, halves[1].y), pack<Element>(halves[1].z, halves[1].w)};
+
+  DEVICE static void round_sums(const Params& p, const KeyMajor& plan, const Assignment& job, int tile, int slab) {
+    Values values = {};
+    for (int slot = 0; slot < plan.slots; ++slot) {
+      const float4* const sums = sums_at(plan, tile * plan.slots + slot, slab);
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        const float4 four = __ldcs(sums + 32 * i);
+        values[i] += four.x, values[i + 1] += four.y, values[i + 2] += four.z, values[i + 3] += four.w;
+      }
+    }
+    store(p, job.batch, job.part, job.rank * kKeyTile + 64 * slab, values);
+  }
+};
+
+// Rounds what several blocks added up. Two blocks, for dK and dV, take each 64 keys of the tiles that were shared.
+extern "C" __global__ __launch_bounds__(128, 1) void finish_keys(const __grid_constant__ Params p,
+                                                                 const __grid_constant__ KeyMajor plan) {
+  const Schedule& schedule = plan.schedule;
+  const int slab = blockIdx.x / 2 % (kKeyTile / 64), tile = blockIdx.x / 2 / (kKeyTile / 64);
+  const Assignment job =
+      locate_sorted(schedule, schedule.whole_jobs + (tile >> schedule.paired), tile & schedule.paired);
+  if (job.rank < 0) return;
+  if (kWantKey && blockIdx.x % 2) KeyGradient<true>::round_sums(p, plan, job, tile, slab);
+  if (kWantValue && blockIdx.x % 2 == 0) KeyGradient<false>::round_sums(p, plan, job, tile, slab);
 }
 
 }  // namespace jaxflash::cuda

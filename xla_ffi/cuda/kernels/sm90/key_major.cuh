@@ -17,7 +17,8 @@ using OutTile = Tile<kQueryTile, kValueWidth>;
 using BiasTile = Tile<kQueryTile, kKeyTile>;
 
 struct Work {
-  int batch, kv_head, first_key, split;
+  int batch, kv_head, first_key;
+  int sums;   // its place in `KeyMajor::key_sums`, or negative if the block has the tile to itself
   int steps;  // negative when there is no more work
 };
 
@@ -102,12 +103,20 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
 DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers,
                               KeyMajorControl& control) {
   u32 item = 0, use = 0;
-  Assignment assigned;
+  int drawn;
 #pragma unroll 1
-  for (int round = 0; assign(plan.schedule, round, assigned); ++round) {
+  for (int round = 0;; ++round) {
+    const Schedule& schedule = plan.schedule;
+    const bool second_half = round & schedule.paired;
+    if (!second_half) drawn = draw(schedule, round >> schedule.paired);
+    if (drawn >= schedule.draws) break;
+    const bool is_whole = drawn < schedule.whole_jobs;
+    const auto [later, share] = divide(max(drawn - schedule.whole_jobs, 0), schedule.shares);
+    const Assignment assigned = locate_sorted(schedule, min(drawn, schedule.whole_jobs) + later, second_half);
     if (assigned.rank < 0) continue;
-    const int batch = assigned.batch, key = assigned.rank * kKeyTile;
-    const auto [kv_head, split] = divide(assigned.part, plan.splits);
+    const int batch = assigned.batch, kv_head = assigned.part, key = assigned.rank * kKeyTile;
+    const int sums =
+        is_whole ? -1 : ((later << schedule.paired) + second_half) * plan.slots + min(share, plan.slots - 1);
     if (kKeyStages == 1 && elected()) {  // since the load itself has to wait for the previous tile's last step
       const Coordinates at = token_box<Side::kKey>(p, batch, kv_head, key);
       KeyTile::prefetch(plan.key, at);
@@ -115,19 +124,21 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     }
     const Span span = reach_of_tile<Side::kKey, kHasSegments>(p, batch, key, kKeyTile);
     const int first_tile = span.begin / kQueryTile, tiles = ceil_div(span.end, kQueryTile) - first_tile;
-    const auto [share, spare] = divide(tiles * p.group, plan.splits);
-    const int first_step = split * share + min(split, spare), steps = share + (split < spare);
+    // A share takes every so-manieth step, so that it too stays level with the blocks beside it.
+    const int stride = is_whole ? 1 : schedule.shares.value, last = tiles * p.group - 1 - share;
+    const int steps = is_whole ? last + 1 : divide(last + stride, schedule.shares).quotient;
 
     // Blocks start a pair's first tile together and end its second together. Having the last queries at those two
     // moments keeps all blocks on the same queries throughout, so they share them in L2. Unpaired neighbours start at
     // about the same time too.
-    const bool backwards = !plan.schedule.paired || round % 2 == 0;
+    const bool backwards = !(round & plan.alternates);
+    const int first_index = backwards ? last : last - stride * (steps - 1), advance = backwards ? -stride : stride;
     struct Place {
       int head, query;
     };
     const auto place = [&](int step) {
-      const u32 index = first_step + (backwards ? steps - 1 - step : step),
-                inner_count = plan.heads_inner ? p.group : tiles;
+      const u32 index = first_index + step * advance;
+      const u32 inner_count = plan.heads_inner ? p.group : tiles;
       const int outer = index / inner_count, inner = index % inner_count, tile = plan.heads_inner ? outer : inner;
       return Place{kv_head * p.group + (plan.heads_inner ? inner : outer), (first_tile + tile) * kQueryTile};
     };
@@ -141,7 +152,7 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     if (elected()) {
       const u32 stage = control.key_ring.stage(item);
       Barrier& done = control.key_ring.filled(item);
-      control.work[stage] = {batch, kv_head, key, split, unmasked};
+      control.work[stage] = {batch, kv_head, key, sums, unmasked};
       done.expect(sizeof(KeyTile) + (kWantKey ? sizeof(ValueTile) : 0));
       const Coordinates at = token_box<Side::kKey>(p, batch, kv_head, key);
       buffers.keys[stage].load(plan.key, at, done);

@@ -12,6 +12,9 @@ struct Divisor {
 struct Schedule {
   int jobs, tiles, sections;
   int paired;
+  int whole_jobs;  // each later job is dealt out in `shares`
+  int draws;       // the whole jobs and the shares together
+  Divisor shares;
   int* claimed;  // where jobs are drawn from a counter
   int* sorted;   // and where they are first sorted by length
   Divisor section_jobs, section_units, last_section_units;
@@ -38,12 +41,12 @@ struct QueryMajor {
 struct KeyMajor {
   TensorMap query, key, value, bias, d_out;
   Schedule schedule;
-  Divisor splits;                    // how many blocks share one key tile's steps
-  unsigned zero;                     // see Stationary::keep_alive
-  int heads_inner;                   // whether the walk visits all heads of a group before the next query tile
-  float* d_query_sums;               // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
-  float *d_key_sums, *d_value_sums;  // with splits: [slots, batch, keys, kv_heads, size]
-  int slots;                         // 1, or one for each split where the order of sums must be fixed
+  unsigned zero;        // see Stationary::keep_alive
+  int heads_inner;      // whether the walk visits all heads of a group before the next query tile
+  int alternates;       // whether every other tile is walked from its first query
+  float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
+  float* key_sums;      // [tiles that are dealt out in shares, slots], each dK and dV in fragment order
+  int slots;            // 1, or one for each share where the order of sums must be fixed
 };
 
 // For the kernel that gives a block a tile of the bias's gradient.

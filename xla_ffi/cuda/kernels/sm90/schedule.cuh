@@ -1,11 +1,13 @@
 // Deals work to persistent blocks.
 //
 // A unit is a batch entry with some heads, and has `tiles` tiles, ranked from the longest to the shortest if causal.
-// Units go in sections whose operands fit in L2 together. Sections take their tiles in alternating directions, and
-// rounds their blocks, so that lengths change gradually and each block's long tiles are offset by short ones.
-// When `paired`, a job is instead a tile and its mirror image, which makes all causal jobs equally long.
-// Where lengths depend on the data, blocks draw jobs from a counter, if need be after sm90/sorting.cuh has ordered
-// them.
+// Units go in sections whose operands fit in L2 together. A job is a tile or, when `paired`, a tile and its mirror
+// image, which makes all causal jobs equally long. The last jobs may be dealt out in shares, to fill the last round.
+//
+// Blocks draw their jobs from a counter, if need be after sm90/sorting.cuh has ordered them. So a block that starts
+// late, because another kernel holds its multiprocessor, delays nothing. Short calls do without the counter: their
+// sections take the tiles in alternating directions, and their rounds the blocks, so that each block's long tiles are
+// offset by short ones.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -27,26 +29,34 @@ struct Assignment {
   int rank;         // negative if there is nothing to do in this round
 };
 
-// `second_half` says which of a pair's tiles is meant.
+// `second_half` says which of a pair's tiles is meant. This ignores the sorting.
 DEVICE Assignment locate(const Schedule& schedule, int job, bool second_half) {
   const auto [section, within] = divide(job, schedule.section_jobs);
   const int sections_after = schedule.sections - 1 - section;
   const auto [place, member] =
       sections_after ? divide(within, schedule.section_units) : divide(within, schedule.last_section_units);
   const auto [outer, inner] = divide(section * schedule.section_units.value + member, schedule.inner_units);
-  const bool mirrored = !schedule.claimed && (schedule.paired ? second_half : sections_after % 2);
+  const bool mirrored = schedule.paired ? second_half : !schedule.claimed && sections_after % 2;
   const int rank = mirrored ? schedule.tiles - 1 - place : place;
   return {schedule.batch_inner ? inner : outer, schedule.batch_inner ? outer : inner,
           schedule.paired && mirrored && rank == place ? -1 : rank};
 }
 
-// This block's work in a round. Returns false once there is no more. The whole warp calls this.
+DEVICE Assignment locate_sorted(const Schedule& schedule, int job, bool second_half) {
+  return locate(schedule, schedule.sorted ? uniform(schedule.sorted[job]) : job, second_half);
+}
+
+// What this block does after so many draws; `schedule.draws` or more if nothing. The whole warp calls this.
+DEVICE int draw(const Schedule& schedule, int earlier) {
+  if (schedule.claimed) return uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
+  return earlier * gridDim.x + (earlier % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+// This block's work in a round, where jobs are single tiles and stay whole. Returns false once there is no more.
 DEVICE bool assign(const Schedule& schedule, int round, Assignment& work) {
-  const int pass = schedule.paired ? round / 2 : round;
-  int job = pass * gridDim.x + (pass % 2 && !schedule.paired ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  if (schedule.claimed && round > 0) job = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
-  if (job >= schedule.jobs) return false;
-  work = locate(schedule, schedule.sorted ? uniform(schedule.sorted[job]) : job, round % 2);
+  const int job = draw(schedule, round);
+  if (job >= schedule.draws) return false;
+  work = locate(schedule, job, false);
   return true;
 }
 
