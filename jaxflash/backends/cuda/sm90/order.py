@@ -24,9 +24,10 @@ _SHARES = (2, 3, 4, 6, 8, 12, 16)
 
 # What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
 _TILE_COST = 2
-_SHARED_TILE_COST = 5
+_SHARED_TILE_COST = 8
 _SHARING_COST = 4  # of clearing and rounding the shared sums
-_LEAST_COUNTED_STEPS = 256  # of a block with heads of 128, beside which clearing the counter is lost
+_KEY_STEP_COST = 1.7  # in steps of the forward kernel
+_LEAST_COUNTED_STEPS = 256  # of a forward block with heads of 128, beside which clearing the counter is lost
 _COLLECTIVE_WEIGHT = 0.2  # of the time beside a collective, against that on a free card
 
 
@@ -62,6 +63,10 @@ def _is_irregular(operands: Operands) -> bool:
     return any(array is not None for array in arrays)
 
 
+def _is_long(steps: float, traits: Traits) -> bool:
+    return steps * traits.size / 128 > _LEAST_COUNTED_STEPS * MULTIPROCESSORS
+
+
 def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) -> bool:
     return traits.stages_bias and operands.bias is not None and int(np.prod(operands.bias.shape[:-3])) < sizes.batch
 
@@ -80,7 +85,7 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
     tokens = tiles.consumers * traits.tokens
     costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
     units = local_units(spec, sizes) * packs
-    is_long = units * float(costs.sum()) * traits.size / 128 > _LEAST_COUNTED_STEPS * MULTIPROCESSORS
+    is_long = _is_long(units * float(costs.sum()), traits)
     if units * len(costs) > _MOST_SIMULATED_JOBS:
         return Order(section, counted=True)
 
@@ -125,13 +130,18 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
             return _ALL_UNITS
         return max(1, _L2_BUDGET // unit_bytes) if long_walks else sizes.kv_heads
 
+    counted = is_irregular or _is_long(units * float(steps.sum()) * _KEY_STEP_COST, traits)
+
     def cost(sharing: Sharing) -> float:
         jobs = key_jobs(steps, units, section(sharing.paired), sharing)
-        span = makespan.drawn(jobs) + _COLLECTIVE_WEIGHT * makespan.drawn_beside_a_collective(jobs)
-        # Unpaired blocks drift apart, and then miss L2. That costs most where wide rows of dQ are summed there.
-        misses = can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET
-        drift = 1 if not misses else 1.15 if tiles.sums_queries and traits.size > 64 else 1.05
-        return drift * span + _SHARING_COST * (sharing.shared_jobs > 0)
+        span = makespan.drawn(jobs) if counted else makespan.dealt(jobs)
+        if counted:
+            span += _COLLECTIVE_WEIGHT * (makespan.drawn_beside_a_collective(jobs) - span)
+        # Unpaired, a round takes a few tiles of every unit, so with many units few blocks share what they read. That
+        # costs most where wide rows of dQ are summed in L2.
+        if can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET:
+            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * (1 if tiles.sums_queries and traits.size > 64 else 1 / 3)
+        return span + _SHARING_COST * (sharing.shared_jobs > 0)
 
     def ways(paired: bool) -> list[Sharing]:
         jobs = units * ceil_div(len(steps), 1 + paired)
@@ -148,10 +158,10 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
     sorts = is_irregular and long_walks and MULTIPROCESSORS < units * len(steps) * chosen.shares <= _MOST_SORTED_JOBS
     return Order(
         section(chosen.paired),
-        counted=True,
+        counted,
         batch_inner=batch_inner,
-        alternates=chosen.paired,
-        heads_inner=long_walks and (chosen.paired or is_irregular) and not slides and not batch_inner,
+        alternates=can_pair,
+        heads_inner=long_walks and (can_pair or is_irregular) and not slides and not batch_inner,
         room=ceil_div(chosen.shared_jobs, units),
         sorted_jobs=len(steps) * (sorts and not batch_inner),
         **chosen._asdict(),

@@ -7,9 +7,8 @@
 
 namespace jaxflash::cuda {
 
-template <bool kFirst>
-DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2], Softmax& softmax,
-                  u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
+// Turns dot products into the values of their scores.
+DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2]) {
   const Params& p = walk.p;
   if constexpr (!kPlainScores) {
     walk.with_bias(step.first_key, [&](int i, float low, float high) {
@@ -18,6 +17,16 @@ DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile 
       scores[i + 1] = line.score(p, scores[i + 1], step.first_key + column_of(i + 1), high).value;
     });
   }
+}
+
+// Whether the product for the scores goes first, so that the options are applied while the other runs.
+inline constexpr bool kScoresFirst = kFactoredScores && !kPlainScores;
+
+template <bool kFirst>
+DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2], Softmax& softmax,
+                  u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
+  const Params& p = walk.p;
+  if constexpr (kFirst || !kScoresFirst) apply_options(walk, step, scores);
   hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);
   softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) { weights[i / 2] = pack<Element>(low, high); });
   if constexpr (kHasDropout) {
@@ -67,16 +76,29 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         const KeyStep step = walk.step(tile);
         turns.take();
         begin_products(weights, out);
+        const auto start_scores = [&] {
+          multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
+          commit_products();
+        };
+        if constexpr (kScoresFirst) start_scores();
         multiply_add(out, weights, walk.values(previous));
         commit_products();
-        multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
-        commit_products();
+        if constexpr (!kScoresFirst) start_scores();
         turns.hand_on();
-        await_products<1>();
-        walk.release_bias(previous);
-        shared.value_ring.release(previous);
-        await_products<0>(scores, out);
-        shared.key_ring.release(walk.use);
+        if constexpr (kScoresFirst) {
+          await_products<1>(scores);
+          shared.key_ring.release(walk.use);
+          apply_options(walk, step, scores);
+          pin(scores);
+          await_products<0>(out);
+          shared.value_ring.release(previous);
+        } else {
+          await_products<1>();
+          walk.release_bias(previous);
+          shared.value_ring.release(previous);
+          await_products<0>(scores, out);
+          shared.key_ring.release(walk.use);
+        }
         weigh<false>(walk, step, scores, softmax, weights, out);
       }
       shared.value_ring.await_full(walk.use);

@@ -24,9 +24,9 @@ struct ColumnStat {
     for (int i = 0; i < 4 * kAhead; i += 4) pairs[i / 4] = load_pair(shared_address(stat + column_of(i)));
   }
 
-  // Of the two queries that values i and i + 1 belong to.
+  // Of the two queries that value i and its neighbour belong to.
   DEVICE float2 operator[](int i) const {
-    return i / 4 < kAhead ? pairs[i / 4] : *reinterpret_cast<const float2*>(stat + column_of(i));
+    return i / 4 < kAhead ? pairs[i / 4] : *reinterpret_cast<const float2*>(stat + column_of(i / 4 * 4));
   }
 };
 

@@ -129,8 +129,8 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     const int steps = is_whole ? last + 1 : divide(last + stride, schedule.shares).quotient;
 
     // Blocks start a pair's first tile together and end its second together. Having the last queries at those two
-    // moments keeps all blocks on the same queries throughout, so they share them in L2. Unpaired neighbours start at
-    // about the same time too.
+    // moments keeps all blocks on the same queries throughout, so they share them in L2. Unpaired tiles
+    // come longest first, so a block that is free sooner gets a longer one, and the same holds.
     const bool backwards = !(round & plan.alternates);
     const int first_index = backwards ? last : last - stride * (steps - 1), advance = backwards ? -stride : stride;
     struct Place {
