@@ -63,8 +63,8 @@ def attention(
         key_value_seq_lengths: ints `[...]`. Later keys and values are padding, and may hold anything.
         local_window_size: `(left, right)` shows keys with `p - left <= j <= p + right`. A side may be None, and `w`
             means `(w, w)`.
-        implementation: None picks by platform. "cuda", "cuda_sm80", "pallas", "cpu", "ascend" or "reference" forces
-            one; "xla" means "reference" and "cudnn" means "cuda".
+        implementation: None picks by platform. "cuda", "cuda_sm80", "pallas", "cpu", "ascend", "blockwise" or
+            "reference" forces one; "xla" means "reference" and "cudnn" means "cuda".
         return_residual: whether to return L too.
         sinks: unscaled logits that broadcast to `[..., N]`; -inf is no sink.
         segment_ids: ints `[..., T]`, or a tuple of those and `[..., S]`. A query sees the keys with its own id,

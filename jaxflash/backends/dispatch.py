@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from jaxflash.backends import reference
+from jaxflash.backends import blockwise, reference
 from jaxflash.backends.protocol import Backend
 from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted, features
 
@@ -26,12 +26,14 @@ IMPLEMENTATIONS = {
     "pallas": _Implementation("pallas", None, False),
     "cpu": _Implementation("cpu", ("cpu",), True),
     "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False),
+    "blockwise": _Implementation("blockwise", None, False),
     "reference": _Implementation("reference", None, False),
 }
+_SERVE_EVERYTHING: dict[str, Backend] = {"blockwise": blockwise, "reference": reference}
 
 
 class FallbackWarning(UserWarning):
-    """No kernel can serve a call, so the reference does, in quadratic memory."""
+    """No kernel can serve a call, so plain jnp does, a block at a time: in linear memory, but slowly."""
 
 
 class Choice(NamedTuple):
@@ -45,7 +47,7 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
     """The backend for a call on `spec.platform`. Raises `ValueError` if the caller forced one that cannot serve it."""
     name = spec.implementation or DEFAULTS.get(spec.platform or "")
     if name is None:
-        return Choice("reference", reference, f"there is no kernel for the platform {spec.platform}", True)
+        return Choice("blockwise", blockwise, f"there is no kernel for the platform {spec.platform}", True)
 
     platforms = IMPLEMENTATIONS[name].platforms
     if platforms is not None and spec.platform not in platforms:
@@ -62,7 +64,7 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
         return Choice(name, served, reason)
     if spec.implementation:
         raise ValueError(f"implementation={name!r} cannot serve this call: {served}")
-    return Choice("reference", reference, f"the {name} backend cannot serve this call: {served}", True)
+    return Choice("blockwise", blockwise, f"the {name} backend cannot serve this call: {served}", True)
 
 
 def is_empty(operands: Operands) -> bool:
@@ -71,8 +73,8 @@ def is_empty(operands: Operands) -> bool:
 
 def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> Backend | str:
     """The named backend, or why it cannot serve the call."""
-    if name == "reference":
-        return reference
+    if name in _SERVE_EVERYTHING:
+        return _SERVE_EVERYTHING[name]
     if operands.query.dtype == jnp.float64:
         return "query is float64, and kernels take bfloat16, float16 or float32"
     for argument, array in (("query", operands.query), ("value", operands.value)):

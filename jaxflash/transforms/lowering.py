@@ -39,7 +39,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
         # Binding the call again, on one device's pieces, comes back here with the mesh axes manual.
         return _emit(context, values, tree, _on_explicit_axes(call.bind, mesh, types, call.result_types(types[0])))
     if choice.is_fallback:
-        message = f"jaxflash falls back to the reference, which takes quadratic memory, because {choice.reason}"
+        message = f"jaxflash falls back to blockwise jnp, which is slow, because {choice.reason}"
         warn_caller(message, dispatch.FallbackWarning)
 
     is_presentable = dispatch.IMPLEMENTATIONS[choice.implementation].is_presentable

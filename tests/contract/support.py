@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.extend
 
-IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "reference")
+IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "blockwise", "reference")
 
 # A call with one of these features must raise. Every other call must be served.
 REFUSED = {
@@ -40,7 +40,7 @@ def runs_on_gpu(implementation):
 
 def is_emulated(implementation):
     """Whether it is interpreted, or a stand-in, or plain jnp on the CPU: each takes seconds for a call."""
-    return implementation in ("pallas", "reference", "ascend") and not runs_on_gpu(implementation)
+    return implementation in ("pallas", "blockwise", "reference", "ascend") and not runs_on_gpu(implementation)
 
 
 def device(implementation):

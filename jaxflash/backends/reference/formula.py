@@ -1,6 +1,6 @@
 """The whole contract in plain jnp. It takes quadratic memory, and computes in float32, or in float64 if given that."""
 
-from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,26 @@ from jaxflash.core import dropout
 from jaxflash.core.rounding import rounded
 from jaxflash.core.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
 
-_einsum = partial(jnp.einsum, precision="highest")
+
+class Block(NamedTuple):
+    """Where operands that hold a part of a call's queries and keys lie in it. Lengths and offsets are the call's."""
+
+    first_query: Any = 0
+    first_key: Any = 0
+    precision: str = "highest"  # of the products
+
+    def indices(self, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
+        """Those in the whole call of its queries `[T, 1]` and its keys `[S]`."""
+        i, j = jnp.arange(queries, dtype=jnp.int32), jnp.arange(keys, dtype=jnp.int32)
+        return self.first_query + i[:, None], self.first_key + j
 
 
-def forward(spec: Spec, operands: Operands) -> Outputs:
+WHOLE = Block()
+
+
+def forward(spec: Spec, operands: Operands, block: Block = WHOLE) -> Outputs:
     """Attention, differentiable any number of times in either mode."""
-    scores, values, sinks = terms(spec, operands)
+    scores, values, sinks = terms(spec, operands, block)
     row_max = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, initial=-jnp.inf), sinks))
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     weights = jnp.exp(scores - row_max[..., None])
@@ -23,23 +37,23 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
     total = jnp.where(is_empty, 1, total)
     lse = jnp.where(is_empty, -jnp.inf, jnp.log(total))
 
-    out = weigh(spec, operands, weights / total[..., None], values)
+    out = weigh(spec, operands, weights / total[..., None], values, block)
     out = jnp.where(sees_a_key(scores), out, 0).astype(operands.query.dtype)
     return Outputs(out, lse.mT, row_max.mT) if spec.residuals else Outputs(out)
 
 
-def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Array]:
+def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The scores `[*B, N, T, S]` (-inf where hidden), the values `[*B, S, N, Dv]` and the sinks `[*B, N, 1]`."""
     dtype = wide_dtype(operands.query.dtype)
     query = operands.query.astype(dtype)
     key, value = (_per_query_head(spec, operands, array) for array in (operands.key, operands.value))
-    distance, visible = geometry(spec, operands, key.shape[-3])
+    distance, visible = geometry(spec, operands, key.shape[-3], block)
 
     # Padding may hold NaN, which a zero weight would not cancel.
     query = jnp.where(visible.any(-1).mT[..., None], query, 0)
     key, value = (jnp.where(visible.any(-2).mT[..., None], array, 0) for array in (key, value))
 
-    scores = spec.scale * _einsum("...tnd,...snd->...nts", query, key)
+    scores = spec.scale * jnp.einsum("...tnd,...snd->...nts", query, key, precision=block.precision)
     if operands.scale is not None:
         scores *= operands.scale[..., None, None]
     if spec.softcap is not None:
@@ -53,14 +67,16 @@ def terms(spec: Spec, operands: Operands) -> tuple[jax.Array, jax.Array, jax.Arr
     return jnp.where(visible, scores, -jnp.inf), value, sinks[..., None]
 
 
-def weigh(spec: Spec, operands: Operands, probabilities: jax.Array, values: jax.Array) -> jax.Array:
+def weigh(
+    spec: Spec, operands: Operands, probabilities: jax.Array, values: jax.Array, block: Block = WHOLE
+) -> jax.Array:
     """The sum of the values `[*B, T, N, Dv]`, weighted by the probabilities that dropout keeps."""
     if operands.dropout_seeds is not None:
         seeds = tuple(operands.dropout_seeds[..., word, None, None] for word in range(4))
-        i, j = (jnp.arange(size, dtype=jnp.uint32) for size in probabilities.shape[-2:])
-        kept = dropout.keeps(seeds, i[:, None], j, spec.dropout_rate)
+        i, j = (index.astype(jnp.uint32) for index in block.indices(*probabilities.shape[-2:]))
+        kept = dropout.keeps(seeds, i, j, spec.dropout_rate)
         probabilities = jnp.where(kept, probabilities / (1 - spec.dropout_rate), 0)
-    return _einsum("...nts,...snd->...tnd", probabilities, values)
+    return jnp.einsum("...nts,...snd->...tnd", probabilities, values, precision=block.precision)
 
 
 def sees_a_key(scores: jax.Array) -> jax.Array:
@@ -68,10 +84,10 @@ def sees_a_key(scores: jax.Array) -> jax.Array:
     return (scores != -jnp.inf).any(-1).mT[..., None]
 
 
-def geometry(spec: Spec, operands: Operands, keys: int) -> tuple[jax.Array, jax.Array]:
+def geometry(spec: Spec, operands: Operands, keys: int, block: Block = WHOLE) -> tuple[jax.Array, jax.Array]:
     """How far each query lies after each key, and whether it sees it `[*B, N, T, S]`."""
     *batch, queries, heads, _ = operands.query.shape
-    i, j = jnp.arange(queries, dtype=jnp.int32)[:, None], jnp.arange(keys, dtype=jnp.int32)
+    i, j = block.indices(queries, keys)
     distance = i + spec.offset - j
     if operands.offsets is not None:
         distance = i + total_offsets(spec, operands.offsets)[..., None, :, None] - j
