@@ -10,6 +10,9 @@ def initialize() -> None:
     except OSError:
         return
 
+    from jaxflash.backends import dispatch
     from jaxflash.backends.ascend import plugin
+    from jaxflash.transforms import primitives
 
-    plugin.register()
+    if plugin.register():
+        primitives.register_platform(dispatch.ASCEND_PLATFORM)
