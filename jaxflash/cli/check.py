@@ -3,6 +3,8 @@
 import argparse
 import collections
 import dataclasses
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 
 import jaxflash
 from jaxflash.cli import accuracy, machine, terminal
-from jaxflash.cli.accuracy import Trial
+from jaxflash.cli.accuracy import Results, Trial
 
 
 def _paged(key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
@@ -65,10 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _verdict(trial: Trial, backend: str) -> tuple[str, str]:
+def _verdict(trial: Trial, compiled: Future[Callable[[], Results]], expected: Future[Results]) -> tuple[str, str]:
     """passed, failed or refused, and the details."""
     try:
-        errors = accuracy.errors(trial, backend)
+        errors = accuracy.errors(compiled.result()(), expected.result())
     except Exception as error:  # Whatever goes wrong on unfamiliar hardware belongs in the report.
         reason = machine.refusal(error)
         return ("refused", reason) if reason else ("failed", terminal.one_line(error))
@@ -76,20 +78,35 @@ def _verdict(trial: Trial, backend: str) -> tuple[str, str]:
     return "passed" if is_right else "failed", ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
 
 
+def _verdicts(backends: list[str]) -> Iterator[tuple[str, str, str, str]]:
+    """Each backend and trial, with its verdict. They compile side by side, and run one at a time."""
+    trials = _trials() if backends else {}
+    with machine.compiling_threads() as pool:
+        expected = {name: pool.submit(accuracy.expected, trial) for name, trial in trials.items()}
+        compiled = {
+            (backend, name): pool.submit(accuracy.compile_trial, trial, backend)
+            for backend in backends
+            for name, trial in trials.items()
+        }
+        for (backend, name), future in compiled.items():
+            yield backend, name, *_verdict(trials[name], future, expected[name])
+
+
 def run(arguments: argparse.Namespace) -> int:
     console = terminal.console()
     console.print(f"Relative errors against the float32 reference, on {machine.device_name()}")
     counts: collections.Counter[str] = collections.Counter()
+    available = []
     for backend in arguments.implementation or machine.BACKENDS:
         if backend == "pallas" and not (arguments.implementation or machine.has_gpu()):
             continue
         if isinstance(reason := machine.probe(backend), str):
             console.print(f"{backend} is unavailable: {reason}", style="dim")
             counts["failed"] += bool(arguments.implementation)
-            continue
-        for name, trial in _trials().items():
-            verdict, details = _verdict(trial, backend)
-            counts[verdict] += 1
-            console.print(f"{backend:10} {name:23} {verdict:8} {details}", style="red" if verdict == "failed" else None)
+        else:
+            available.append(backend)
+    for backend, name, verdict, details in _verdicts(available):
+        counts[verdict] += 1
+        console.print(f"{backend:10} {name:23} {verdict:8} {details}", style="red" if verdict == "failed" else None)
     console.print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['refused']} refused by design")
     return 0 if counts["passed"] and not counts["failed"] else 1

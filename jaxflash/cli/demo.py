@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     for case in layers:
         shapes, trial = workload.random_shapes(case), _trial(case)
         served = jaxflash.explain(*(shapes[name] for name in ("query", "key", "value")), **workload.masking(case))
-        errors = accuracy.errors(trial, None)
+        errors = accuracy.errors(accuracy.compile_trial(trial, None)(), accuracy.expected(trial))
         is_right &= all(error <= trial.tolerance(name) for name, error in errors.items())
         console.print(f"{case.name} layer: {case}\n  served by {served}")
         listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())

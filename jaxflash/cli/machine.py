@@ -1,9 +1,12 @@
 """What this machine has: devices, libraries, and the backends that work on them."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
 import platform
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +50,16 @@ def versions() -> dict[str, str]:
     }
     names = [*_LIBRARIES, *sorted(name for name in installed if name.startswith(_LIBRARY_PREFIXES))]
     return {"python": platform.python_version()} | {name: installed[name] for name in names if name in installed}
+
+
+@contextlib.contextmanager
+def compiling_threads() -> Iterator[ThreadPoolExecutor]:
+    """A thread for each core. An interrupt does not wait for the jobs that have not started."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def device_for(backend: str) -> Any:

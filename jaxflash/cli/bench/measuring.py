@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import math
-import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -204,8 +203,7 @@ def measure(
         return jax.jit(functools.partial(workload.random_arrays, case)).lower(key).compile()
 
     with terminal.progress() as progress:
-        pool = ThreadPoolExecutor(os.cpu_count())
-        try:
+        with machine.compiling_threads() as pool:
             # Backward passes take longest, so they start first.
             ordered = sorted(every_race, key=lambda race: race.row.passes != "both")
             jobs = [pool.submit(compilation) for race in ordered for compilation in race.compilations]
@@ -214,8 +212,6 @@ def measure(
                 as_completed([*jobs, *makers.values()]), len(jobs) + len(makers), description="compiling"
             ):
                 job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
         task = progress.add_task("", total=len(every_race))
         for case, of_case in races.items():
