@@ -18,12 +18,15 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest -q -n $(WORKERS)
-# CUDA kernels are compiled at run time.
-NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -path xla_ffi/cuda/kernels -prune -o -type f -print)
+RUN_NOTEBOOKS := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert notebooks/*.ipynb --to notebook --execute \
+  --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600
+WHEEL := build/package/*-cp312-abi3-*.whl
+# CUDA kernels are compiled at run time. Their .h files are shared with the launcher.
+NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -type f ! -name '*.cu' ! -name '*.cuh')
 SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
 C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
-.PHONY: help demo test bench lint test-slow test-cuda-compile test-amd test-newest-jax test-package test-smollm2 notebooks test-gpu-memory clean
+.PHONY: help demo test bench lint test-slow test-cuda-compile test-amd test-newest-jax test-package test-smollm2 test-notebooks notebooks test-gpu-memory clean
 .DELETE_ON_ERROR:
 
 help:
@@ -38,14 +41,15 @@ test: .venv/extra-test ## the quick tests, on every backend that runs here
 bench: .venv/installed ## timings beside the other attention libraries that are installed
 	$(BIN)/jaxflash bench
 
-lint: .venv/extra-test .venv/extra-lint ## ruff, mypy and clang-format
+lint: .venv/extra-test .venv/extra-lint ## ruff, mypy, the direction of imports and clang-format
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 test-slow: .venv/extra-test ## the whole suite on interpreted Pallas and the CANN stand-in, and other slow tests
-	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,backends/cuda backends/pallas examples)
+	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,backends/cuda backends/pallas examples/test_smollm2.py)
 
 test-cuda-compile: .venv/extra-test ## compile many more CUDA kernels, and fail on a spill; needs Linux, but no GPU
 	$(PYTEST) -m slow tests/backends/cuda
@@ -59,19 +63,20 @@ test-newest-jax: .venv-newest/installed ## the tests that touch JAX's internals,
 	cd tests && ../.venv-newest/bin/pytest -q -n $(WORKERS) --backends cpu -k 'essential or not contract' \
 	  $(addprefix --ignore ,arguments cli test_docs.py $(addprefix backends/,ascend cpu cuda test_backend_table.py)) .
 
-test-package: build/wheel-3.11 build/wheel-3.13 ## sdist, wheels and a git URL, each installed afresh to run the demo
-	for version in 3.11 3.13; do \
-	  scripts/try-install "$$(scripts/find-python $$version)" file://$$(ls $(CURDIR)/build/wheel-$$version/*.whl) $(CUDA_EXTRA) || exit; \
-	done
-	scripts/try-install $(PYTHON) git+file://$(CURDIR) $(CUDA_EXTRA)
+# Python 3.11 has no stable ABI that nanobind can use, so it builds a wheel of its own.
+test-package: build/package ## the abi3 wheel on Python 3.12 and a git URL on 3.11, each installed afresh to run the demo
+	scripts/try-install "$$(scripts/find-python 3.12)" file://$$(ls $(CURDIR)/$(WHEEL)) $(CUDA_EXTRA)
+	scripts/try-install "$$(scripts/find-python 3.11)" git+file://$(CURDIR) $(CUDA_EXTRA)
 
 test-smollm2: .venv/extra-test .venv/extra-examples ## real weights from the Hugging Face hub, against transformers
 	$(PIP) torch==2.13.0 transformers
-	$(BIN)/pytest -q -m slow tests/examples
+	$(BIN)/pytest -q -m slow tests/examples/test_smollm2.py
+
+test-notebooks: .venv/extra-notebooks ## run the tutorials, and leave the results in build/notebooks
+	$(RUN_NOTEBOOKS) --output-dir build/notebooks
 
 notebooks: .venv/extra-notebooks ## run the tutorials, and save them with their outputs
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute --inplace \
-	  --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600 notebooks/*.ipynb
+	$(RUN_NOTEBOOKS) --inplace
 
 # In one process: pytest-xdist's workers stall under the sanitizer.
 test-gpu-memory: .venv/extra-test ## a sample of the suite under compute-sanitizer; needs an NVIDIA GPU
@@ -93,17 +98,15 @@ $(BIN)/pip:
 	$(PIP) "$(JAX)" "jaxflash[$*]" $(if $(filter test,$*),$(CUDA_COMPILER))
 	@touch $@
 
-build/sdist: $(SOURCES) | $(BIN)/pip
+# An sdist, and the wheel that is built from it.
+build/package: $(SOURCES)
 	rm -rf $@
-	$(PIP) build
-	$(BIN)/python -m build --sdist --outdir $@
+	"$$(scripts/find-python 3.12)" -m venv --clear $@-env
+	$@-env/bin/pip install --quiet --no-compile build
+	$@-env/bin/python -m build --quiet --outdir $@ || { rm -rf $@; exit 1; }
 
-build/wheel-%: build/sdist
-	rm -rf $@ $@-env
-	"$$(scripts/find-python $*)" -m venv $@-env
-	$@-env/bin/pip wheel --quiet --no-deps --wheel-dir $@ build/sdist/*.tar.gz
-
-.venv-newest/installed: build/wheel-3.13
+# On a later Python than the one that built the wheel.
+.venv-newest/installed: build/package
 	"$$(scripts/find-python 3.13)" -m venv --clear .venv-newest
-	.venv-newest/bin/pip install --quiet --no-compile "$$(ls $</*.whl)[test$(CUDA_EXTRA:%=,%)]" $(CUDA_COMPILER)
+	.venv-newest/bin/pip install --quiet --no-compile "$$(ls $(WHEEL))[test$(CUDA_EXTRA:%=,%)]" $(CUDA_COMPILER)
 	@touch $@

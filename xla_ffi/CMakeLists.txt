@@ -7,7 +7,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# From Python 3.12 on, scikit-build-core asks for the stable ABI, so that one wheel serves every later release.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to the folder of an installed Python package, without importing it.
 function(find_python_package variable package)
@@ -39,7 +40,7 @@ file(CONFIGURE OUTPUT abi.h CONTENT "#pragma once\nnamespace jaxflash { inline c
 # Each backend's handlers are one extension module, jaxflash.backends._<backend>_ffi.
 function(add_backend_module backend)
   set(target _${backend}_ffi)
-  nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  nanobind_add_module(${target} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
   target_include_directories(${target} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_compile_options(${target} PRIVATE -Wall)
@@ -53,4 +54,12 @@ else()
 endif()
 foreach(backend IN LISTS JAXFLASH_BACKENDS)
   add_subdirectory(${backend})
+endforeach()
+
+# nanobind runs at import and little after, so its build time matters more than its speed.
+foreach(library nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    target_compile_options(${library} PRIVATE -O1)
+    set_target_properties(${library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
 endforeach()
