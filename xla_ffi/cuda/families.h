@@ -11,6 +11,7 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem);
 void ForwardSm80(const Launcher& launcher, const ForwardProblem& problem);
 void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem);
 void Decode(const Launcher& launcher, const ForwardProblem& problem);
+void BackwardShort(const Launcher& launcher, const BackwardProblem& problem);
 
 // Writes all of d_bias, summing in a fixed order. The row statistics must have been written.
 void BiasGradientSm80(const Launcher& launcher, const BackwardProblem& problem, const Params& params);

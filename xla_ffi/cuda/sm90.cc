@@ -120,13 +120,18 @@ void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, c
   plan.bias = BiasMap(problem, problem.bias, kQueries);
   plan.d_bias = BiasMap(problem, problem.d_bias, kQueries);
   const Broadcast& layout = problem.bias_layout;
-  plan.planes = layout.Planes(problem.heads);
-  const bool has_spare_copies = plan.planes * params.bias_strides.plane < layout.elements;
+  const int64_t planes = layout.Planes(problem.heads);
+  const bool has_spare_copies = planes * params.bias_strides.plane < layout.elements;
   if (has_spare_copies) launcher.Zero(problem.d_bias, layout.elements * ByteWidth(problem.d_bias_dtype));
-  plan.sharers = problem.batch * problem.heads / plan.planes;
-  const int64_t tiles = plan.planes * CeilDiv(problem.queries, kQueries) * CeilDiv(problem.keys, keys);
-  launcher.Launch({"bias", "backward_bias"}, std::min<int64_t>(tiles, launcher.multiprocessors()), kSharedBytes, params,
-                  plan);
+  plan.sharers = problem.batch * problem.heads / planes;
+  plan.tiles = planes * CeilDiv(problem.queries, kQueries) * CeilDiv(problem.keys, keys);
+  // The scratch has room for so many tiles of each unit.
+  const int64_t room = launcher.Setting("bias_room") * problem.batch * problem.kv_heads / plan.tiles;
+  plan.shares = std::max<int64_t>(std::min({launcher.Setting("bias_shares"), room, int64_t{plan.sharers}}), 1);
+  plan.sums = launcher.Scratch<float>(problem, "bias_sums");
+  const int64_t blocks = std::min(plan.tiles * plan.shares, launcher.multiprocessors());
+  launcher.Launch({"bias", "backward_bias"}, blocks, kSharedBytes, params, plan);
+  if (plan.shares > 1) launcher.Launch({"bias", "join_shares"}, plan.tiles * keys / 8, 0, params, plan);
 }
 
 void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {

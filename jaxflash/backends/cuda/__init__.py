@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
-from jaxflash.backends.cuda import common, compiler, decode, device, sm80, sm90
+from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm90
 from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
@@ -53,7 +53,8 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     _register()
     architecture, aligned = device.architecture(), _map_heads(_align, operands)
-    launch = family(spec, aligned, architecture, is_backward=True).backward(spec, aligned, architecture, wanted)
+    kernels = short if short.serves(spec, aligned, wanted) else family(spec, aligned, architecture, is_backward=True)
+    launch = kernels.backward(spec, aligned, architecture, wanted)
     outputs, cotangents = outputs._replace(out=_align(outputs.out)), cotangents._replace(out=_align(cotangents.out))
     gradients = ffi.backward(launch.target, spec, aligned, outputs, cotangents, wanted, **launch.attributes())
     names = [name for name in ("query", "key", "value") if getattr(wanted, name)]

@@ -97,6 +97,24 @@ def width(size: int) -> int:
     return common.round_up(size, 32 if size <= 128 else 64)
 
 
+def widths(operands: Operands) -> tuple[int, int]:
+    return width(operands.query.shape[-1]), width(operands.value.shape[-1])
+
+
+def parts(spec: Spec, operands: Operands) -> int:
+    """How many 16-bit parts make one of the call's numbers."""
+    return 1 if operands.query.dtype.itemsize == 2 else 3 if spec.highest_precision else 2
+
+
+def number_constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
+    """How the portable kernels hold heads in shared memory."""
+    return {
+        "Part": "f16" if operands.query.dtype.name == "float16" else "bf16",
+        "kParts": parts(spec, operands),
+        **dict(zip(("kHeadWidth", "kValueWidth"), widths(operands), strict=True)),
+    }
+
+
 def add_kernel(
     launch: Launch,
     kernel: str,
@@ -106,14 +124,13 @@ def add_kernel(
     max_queries: int = MAX_ROWS,
 ) -> Tiles:
     """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit."""
-    constants = common.constants(spec, operands)
-    parts = 1 if constants["Element"] != "float" else 3 if spec.highest_precision else 2
-    widths = width(operands.query.shape[-1]), width(operands.value.shape[-1])
+    constants = common.constants(spec, operands) | number_constants(spec, operands)
+    own_parts, own_widths = parts(spec, operands), widths(operands)
     is_plain = not common.per_score_options(constants)
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
     def shared_bytes(tiles: Tiles) -> int:
-        return _shared_bytes(kernel, tiles, parts, widths, not constants["kFactoredScores"])
+        return _shared_bytes(kernel, tiles, own_parts, own_widths, not constants["kFactoredScores"])
 
     def resident(tiles: Tiles) -> int:
         return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
@@ -121,7 +138,7 @@ def add_kernel(
     suitable = [
         tiles
         for tiles in TILES[kernel]
-        if max(widths) <= tiles.width and parts <= tiles.parts and (is_plain or not tiles.plain)
+        if max(own_widths) <= tiles.width and own_parts <= tiles.parts and (is_plain or not tiles.plain)
         if tiles.queries <= max_queries and resident(tiles) >= tiles.resident
     ]
     if not suitable:
@@ -131,10 +148,6 @@ def add_kernel(
         )
     tiles = suitable[0]
     constants |= {
-        "Part": "f16" if constants["Element"] == "f16" else "bf16",
-        "kParts": parts,
-        "kHeadWidth": widths[0],
-        "kValueWidth": widths[1],
         "kPaged": spec.page_size is not None,
         "kPageSize": spec.page_size or 1,
         "kWarps": tiles.warps,
@@ -142,8 +155,10 @@ def add_kernel(
         "kKeys": tiles.keys,
         "kStages": tiles.stages,
         "kSharedBytes": shared_bytes(tiles),
-        "kHoldQueries": is_plain and parts * max(widths) * tiles.queries // tiles.warps <= 2048 and parts == 1,
-        "kQueriesAtOnce": 32 if is_plain and parts == 1 else 16,
+        "kHoldQueries": is_plain
+        and own_parts * max(own_widths) * tiles.queries // tiles.warps <= 2048
+        and own_parts == 1,
+        "kQueriesAtOnce": 32 if is_plain and own_parts == 1 else 16,
         **(extra or {}),
     }
     launch.programs[kernel] = Program.of(f"sm80/{kernel}.cu", launch.architecture, constants)

@@ -76,8 +76,12 @@ def _add_bias_kernel(launch: Launch, spec: Spec, operands: Operands) -> None:
     if not traits.stages_bias or operands.bias is None:
         return sm80.add_bias_gradient(launch, spec, operands)
     keys = launch.settings["bias_keys"] = tiles.bias_keys(traits)
-    constants = {"kConsumers": 2, "kProducerRegisters": 40, "kKeyTile": keys}
+    constants = {"kConsumers": tiles.BIAS_QUERIES // 64, "kProducerRegisters": 40, "kKeyTile": keys}
     launch.programs["bias"] = program.of("backward_bias", launch.architecture, spec, operands, (keys,), **constants)
+    shares, room = order.bias_shares(spec, operands, keys)
+    launch.settings |= {"bias_shares": shares, "bias_room": room}
+    if room:
+        launch.scratch["bias_sums"] = room * tiles.BIAS_QUERIES * keys * 4
     launch.ffi_options["bias_gradient_dtype"] = operands.bias.dtype
 
 

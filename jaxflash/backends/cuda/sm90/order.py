@@ -10,7 +10,7 @@ import numpy as np
 from jaxflash.backends.cuda.common import Sizes, ceil_div
 from jaxflash.backends.cuda.sm90 import makespan
 from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
-from jaxflash.backends.cuda.sm90.tiles import KeyTiles, QueryTiles
+from jaxflash.backends.cuda.sm90.tiles import BIAS_QUERIES, KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
 
@@ -20,6 +20,7 @@ _MOST_SIMULATED_JOBS = 2**17
 _MOST_SORTED_JOBS = 2**14
 
 _MOST_SHARED_ROUNDS = 20  # with more, the last round hardly matters
+_MOST_BIAS_SUMS = 4 * MULTIPROCESSORS
 _SHARES = (2, 3, 4, 6, 8, 12, 16)
 
 # What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
@@ -166,6 +167,21 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         sorted_jobs=len(steps) * (sorts and not batch_inner),
         **chosen._asdict(),
     )
+
+
+def bias_shares(spec: Spec, operands: Operands, keys: int) -> tuple[int, int]:
+    """How many blocks share a tile of the bias's gradient, and for how many sums each unit then brings scratch."""
+    assert operands.bias is not None
+    sizes, planes = Sizes.of(spec, operands), int(np.prod(operands.bias.shape[:-2]))
+    tiles = planes * ceil_div(sizes.queries, BIAS_QUERIES) * ceil_div(sizes.keys, keys)
+    sharers = ceil_div(local_units(spec, sizes) * sizes.group, planes)
+
+    def cost(shares: int) -> float:
+        job = ceil_div(sharers, shares) + (_SHARED_TILE_COST if shares > 1 else _TILE_COST)
+        return ceil_div(tiles * shares, MULTIPROCESSORS) * job
+
+    shares = min(range(1, max(1, _MOST_BIAS_SUMS // tiles) + 1), key=cost)
+    return shares, ceil_div(tiles * shares, local_units(spec, sizes)) if shares > 1 else 0
 
 
 def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:

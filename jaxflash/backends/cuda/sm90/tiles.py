@@ -7,6 +7,7 @@ from jaxflash.backends.cuda.common import ceil_div, round_up
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Wanted
 
+BIAS_QUERIES = 128  # in a tile of the kernel for the bias's gradient
 _SHARED_BYTES = 227 * 1024
 _CONTROL_BYTES = 1024 + 416  # the alignment of absent tiles; barriers and work descriptions
 

@@ -33,4 +33,7 @@ struct SharerCounters {
   }
 };
 
+// The how-manieth of those that share the how-manieth plane.
+DEVICE Sharer sharer_of(const Params& p, u32 plane, u32 index) { return SharerCounters{plane, index}.take_sharer(p); }
+
 }  // namespace jaxflash::cuda

@@ -1,7 +1,8 @@
 // The gradient of a 16-bit bias on Hopper.
 //
 // A block takes one tile of it, and recomputes the scores of every batch entry and head that share that tile. The sum
-// stays in registers, so it has a fixed order and is written once, in the bias's own type.
+// stays in registers, so it has a fixed order and is written once, in the bias's own type. Where the tiles are too few
+// for the card, several blocks each take a share of the sharers, and `join_shares` adds up their float32 sums.
 #include "common/score_gradient.cuh"
 #include "common/sharers.cuh"
 #include "sm90/params.h"
@@ -22,7 +23,7 @@ struct Operands {
 };
 
 struct Work {
-  int first_key, first_query, plane;
+  int first_key, first_query, plane, job;
   int steps;  // negative when there is no more work
 };
 
@@ -36,12 +37,29 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
-DEVICE Sharer sharer_of(const Params& p, u32 plane, u32 index) { return SharerCounters{plane, index}.take_sharer(p); }
+struct Corner {
+  int key, query, plane;
+
+  DEVICE static Corner of(const Params& p, u32 tile) {
+    const u32 columns = ceil_div(p.keys, kKeyTile), rows = ceil_div(p.queries, kQueryTile);
+    return {int(tile % columns * kKeyTile), int(tile / columns % rows * kQueryTile), int(tile / columns / rows)};
+  }
+
+  // Partitioning may leave spare planes between those that are used.
+  DEVICE int stored_plane(const Params& p) const {
+    const Sharer first = sharer_of(p, plane, 0);
+    return plane_index(p.bias_strides, first.batch, first.head);
+  }
+};
+
+// A job's sums are in the order of the consumers' registers.
+inline constexpr int kJobVectors = kQueryTile * kKeyTile / 4, kConsumerThreads = 128 * kConsumers;
 
 template <typename Body>
-DEVICE void for_sharers_that_see(const Params& p, const BiasMajor& plan, int plane, int query, int key, Body body) {
+DEVICE void for_sharers_that_see(const Params& p, const BiasMajor& plan, u32 job, Body body) {
+  const auto [key, query, plane] = Corner::of(p, job % plan.tiles);
 #pragma unroll 1
-  for (int index = 0; index < plan.sharers; ++index) {
+  for (int index = job / plan.tiles; index < plan.sharers; index += plan.shares) {
     const Sharer sharer = sharer_of(p, plane, index);
     const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, sharer.batch, query, kQueryTile);
     if (key < span.end && span.begin < key + kKeyTile) body(sharer);
@@ -49,24 +67,23 @@ DEVICE void for_sharers_that_see(const Params& p, const BiasMajor& plan, int pla
 }
 
 DEVICE void produce(const Params& p, const BiasMajor& plan, Shared& shared) {
-  const u32 columns = ceil_div(p.keys, kKeyTile), rows = ceil_div(p.queries, kQueryTile);
   u32 item = 0, use = 0;
 #pragma unroll 1
-  for (u32 job = blockIdx.x; job < plan.planes * rows * columns; job += gridDim.x, ++item) {
-    const int key = job % columns * kKeyTile, query = job / columns % rows * kQueryTile, plane = job / columns / rows;
+  for (u32 job = blockIdx.x; job < plan.tiles * plan.shares; job += gridDim.x, ++item) {
+    const Corner corner = Corner::of(p, job % plan.tiles);
+    const int key = corner.key, query = corner.query;
     int steps = 0;
-    for_sharers_that_see(p, plan, plane, query, key, [&](Sharer) { ++steps; });
+    for_sharers_that_see(p, plan, job, [&](Sharer) { ++steps; });
 
     shared.bias_ring.await_empty(item);
     if (elected()) {
       Barrier& done = shared.bias_ring.filled(item);
-      const Sharer first = sharer_of(p, plane, 0);
-      const int stored_plane = plane_index(p.bias_strides, first.batch, first.head);
-      shared.work[item % 2] = {key, query, stored_plane, steps};
+      const int stored_plane = corner.stored_plane(p);
+      shared.work[item % 2] = {key, query, stored_plane, int(job), steps};
       done.expect(steps ? sizeof(BiasTile) : 0);
       if (steps) shared.bias[item % 2].load(plan.bias, {key, query, stored_plane}, done);
     }
-    for_sharers_that_see(p, plan, plane, query, key, [&](Sharer sharer) {
+    for_sharers_that_see(p, plan, job, [&](Sharer sharer) {
       shared.operand_ring.await_empty(use);
       if (elected()) {
         Barrier& done = shared.operand_ring.filled(use);
@@ -98,7 +115,7 @@ DEVICE void store_results(const BiasMajor& plan, Shared& shared) {
     const Work& work = shared.work[item % 2];
     if (work.steps < 0) return;
     shared.results[item % 2].wait(item / 2 % 2);
-    shared.bias[item % 2].store(plan.d_bias, {work.first_key, work.first_query, work.plane});
+    if (plan.shares == 1) shared.bias[item % 2].store(plan.d_bias, {work.first_key, work.first_query, work.plane});
     commit_stores();
     await_store_reads();
     shared.bias_ring.empty[item % 2].arrive();
@@ -148,7 +165,7 @@ DEVICE void add_sharer(const Params& p, Shared& shared, int consumer, u32 item, 
   }
 }
 
-DEVICE void consume(const Params& p, Shared& shared, int consumer) {
+DEVICE void consume(const Params& p, const BiasMajor& plan, Shared& shared, int consumer) {
   u32 use = 0;
 #pragma unroll 1
   for (u32 item = 0;; ++item) {
@@ -158,7 +175,15 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
     float sums[kKeyTile / 2] = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) add_sharer(p, shared, consumer, item, use, sums);
-    shared.bias[item % 2].template write_all<BiasElement>(sums, {1, 1}, 64 * consumer);
+    if (plan.shares == 1) {
+      shared.bias[item % 2].template write_all<BiasElement>(sums, {1, 1}, 64 * consumer);
+    } else {
+      float4* const own =
+          reinterpret_cast<float4*>(plan.sums) + shared.work[item % 2].job * kJobVectors + threadIdx.x - 128;
+#pragma unroll
+      for (int i = 0; i < kKeyTile / 2; i += 4)
+        own[i / 4 * kConsumerThreads] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
     fence_async_proxy();
     __syncwarp();
     if (elected()) shared.results[item % 2].arrive();
@@ -178,7 +203,27 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_bias(const __
         if (warp == 0) produce(p, plan, *shared);
         if (warp == 1) store_results(plan, *shared);
       },
-      [&](int consumer) { consume(p, *shared, consumer); });
+      [&](int consumer) { consume(p, plan, *shared, consumer); });
+}
+
+// One block for each eight keys of a tile.
+extern "C" __global__ __launch_bounds__(kConsumerThreads) void join_shares(const __grid_constant__ Params p,
+                                                                           const __grid_constant__ BiasMajor plan) {
+  constexpr int kBlocks = kKeyTile / 8;
+  const float4* own = reinterpret_cast<const float4*>(plan.sums) + blockIdx.x * kConsumerThreads + threadIdx.x;
+  float4 sum{};
+#pragma unroll 8
+  for (int share = 0; share < plan.shares; ++share) {
+    const float4 part = own[share * plan.tiles * kJobVectors];
+    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  }
+  const Corner corner = Corner::of(p, blockIdx.x / kBlocks);
+  const int query = corner.query + threadIdx.x / 32 * 16 + fragment_row(0);
+  const int key = corner.key + blockIdx.x % kBlocks * 8 + column_of(0);
+  u32* const to =
+      reinterpret_cast<u32*>(p.d_bias) + ((i64(corner.stored_plane(p)) * p.queries + query) * p.keys + key) / 2;
+  if (key < p.keys && query < p.queries) to[0] = pack<BiasElement>(sum.x, sum.y);
+  if (key < p.keys && query + 8 < p.queries) to[4 * p.keys] = pack<BiasElement>(sum.z, sum.w);
 }
 
 }  // namespace jaxflash::cuda

@@ -52,7 +52,10 @@ struct KeyMajor {
 // For the kernel that gives a block a tile of the bias's gradient.
 struct BiasMajor {
   TensorMap query, key, value, d_out, bias, d_bias;
-  int planes, sharers;  // the bias's planes, and how many pairs of batch entry and head share each
+  int tiles;    // of all the bias's planes
+  int sharers;  // how many pairs of batch entry and head share a plane
+  int shares;   // how many blocks they are dealt out to
+  float* sums;  // with several shares: [shares, tiles], each a whole tile
 };
 
 // For the backward kernel of narrow windows, which gives a block one run of tokens.

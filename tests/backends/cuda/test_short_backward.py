@@ -1,0 +1,68 @@
+"""The backward kernel for sequences of one tile: it compiles without spills, and on a GPU agrees with the oracle."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from contract.calls import BF16, FP16, FP32, bias, mask, segments
+from contract.cases import CAUSAL, WITH_LSE, attention, lengths, traced
+from contract.checking import check
+
+from jaxflash.backends.cuda import compiler, short
+from jaxflash.core.spec import Operands, Spec, Wanted
+
+# fmt: off
+CASES = {
+    "swin": attention(49, heads=(3, 3), batch=(200,), d=32, bias=bias("1nts", BF16)),
+    "swin_shifted": attention(64, heads=(2, 2), batch=(5, 4), d=32, bias=bias("nts", FP32), mask=mask("b1ts", 0.7)),
+    "bias_by_key": attention(20, 31, heads=(2, 2), batch=(7,), d=24, bias=bias("b11s", FP16), dtype=FP16),
+    "bias_by_entry": attention(16, heads=(2, 2), d=128, bias=bias("bnts", BF16, hidden=0.2), sinks=True),
+    "grouped": attention(60, 64, heads=(8, 2), d=128, **CAUSAL, **WITH_LSE, sinks=True),
+    "lengths": attention(64, 50, batch=(3,), d=72, dv=40, **lengths([64, 17, 0], [33, 50, 9])),
+    "packed_softcap": attention(64, segment_ids=segments(3, padded=True), softcap=4.0),
+    "dropout_alibi": attention(33, dropout_rate=0.2, alibi_slopes=True, local_window_size=(9, 3)),
+    "traced_scale": attention(30, 64, scale=traced(-0.2), sinks=True),
+    "float32": attention(64, heads=(2, 2), batch=(9,), dtype=FP32, bias=bias("1nts", FP32)),
+    "float32_highest": attention(40, d=32, dtype=FP32, precision="highest", **CAUSAL),
+    "only_values": attention(17, wanted=("value",)),
+    "reproducible_bias": attention(64, heads=(2, 2), batch=(300,), d=32, bias=bias("1nts", BF16), reproducible=True),
+    "shared_bias_of_many_tiles": attention(136, 200, heads=(2, 1), batch=(40,), d=32, bias=bias("1nts", BF16)),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.memcheck) if name in ("swin", "lengths") else name for name in CASES]
+)
+def test_short_sequences(implementation, name):
+    check(CASES[name](), implementation)
+
+
+@pytest.mark.parametrize(
+    "architecture, dtype, tokens, size, group, options",
+    [
+        (90, jnp.bfloat16, 64, 32, 1, "bias"),
+        *(
+            pytest.param(*call, marks=pytest.mark.slow)
+            for call in [
+                (80, jnp.bfloat16, 64, 64, 1, "bias mask"),
+                (90, jnp.float16, 64, 128, 4, ""),
+                (89, jnp.float32, 49, 32, 1, "bias"),
+                (120, jnp.bfloat16, 16, 64, 2, "mask scale dropout_seeds query_segments"),
+                (90, jnp.bfloat16, 64, 128, 1, "bias"),
+            ]
+        ),
+    ],
+)
+def test_short_kernel_stays_in_registers(architecture, dtype, tokens, size, group, options):
+    if reason := compiler.unavailable():
+        pytest.skip(reason)
+    shapes = {"query": (tokens, group, size), "key": (tokens, 1, size), "value": (tokens, 1, size)}
+    shapes |= dict.fromkeys(options.split(), (group, tokens, tokens))
+    operands = Operands(**{name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, shape in shapes.items()})
+    wanted = Wanted(bias="bias" in shapes)
+    assert short.serves(Spec(), operands, wanted)
+    log = compiler.compile_program(short.backward(Spec(), operands, architecture, wanted).programs["short"]).log
+    assert not re.findall(r"[1-9]\d* bytes stack frame|warning.*", log)

@@ -1,0 +1,23 @@
+// Launches the backward kernel for short sequences. jaxflash/backends/cuda/short.py is the other end.
+#include <algorithm>
+
+#include "cuda/families.h"
+
+namespace jaxflash::cuda {
+
+void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
+  const Params p = Plan(launcher, problem);
+  int64_t blocks = problem.batch * problem.kv_heads;
+  unsigned planes = 1, sharers = 1;
+  if (problem.d_bias) {
+    launcher.Zero(problem.d_bias, problem.bias_layout.elements * sizeof(float));
+    planes = problem.bias_layout.Planes(problem.heads);
+    sharers = problem.batch * problem.heads / planes;
+    // Each block adds to the gradient once, so there are no more of them than run together.
+    const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
+    blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
+  }
+  launcher.Launch({"short", "short_backward"}, blocks, launcher.Setting("shared"), p, planes, sharers);
+}
+
+}  // namespace jaxflash::cuda
