@@ -10,6 +10,7 @@ import jax
 import pytest
 from backends.ascend.stand_in_fixture import ascend_stand_in, loaded_stand_in  # noqa: F401
 from contract import support
+from quick_compiling import unoptimized_programs  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -8,6 +8,8 @@ from contract.calls import BF16, FP16, FP32, bias, dense
 from contract.checking import Expected, servable_part
 from contract.running import run
 
+pytestmark = pytest.mark.optimized
+
 SHAPES = {
     "plain": {},
     "plain_128": {"d": 128},
