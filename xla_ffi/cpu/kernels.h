@@ -22,6 +22,7 @@
 #include <immintrin.h>
 #endif
 
+#include "cpu/bytecode.h"
 #include "cpu/threads.h"
 #include "cpu/visibility.h"
 #include "problem.h"
@@ -29,8 +30,8 @@
 namespace jaxflash::cpu {
 
 struct Kernels {
-  void (*forward)(const ForwardProblem&, const Threads&);
-  void (*backward)(const BackwardProblem&, const Threads&);
+  void (*forward)(const ForwardProblem&, const ModCode&, const Threads&);
+  void (*backward)(const BackwardProblem&, const ModCode&, const Threads&);
 };
 
 extern const Kernels kAvx512, kAvx2, kPortable;

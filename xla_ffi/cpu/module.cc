@@ -54,11 +54,21 @@ Threads ChooseThreads(const Problem& p, ffi::ThreadPool& pool, const ffi::Dictio
   return Threads(count, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); });
 }
 
+ModCode ReadModCode(const ffi::Dictionary& attributes) {
+  const auto words = [&](std::string_view name) -> std::span<const int32_t> {
+    if (!attributes.contains(name)) return {};
+    const auto found = Attribute<ffi::Span<const int32_t>>(attributes, name);
+    return {found.begin(), found.size()};
+  };
+  return {Bytecode(words("score_mod")), words("differentiated_arrays"), Bytecode(words("mask_mod")),
+          Bytecode(words("mask_bounds"))};
+}
+
 ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return Guarded([&] {
     const ForwardProblem problem = Call(arguments, results, attributes).Forward();
-    ChooseKernels(attributes).forward(problem, ChooseThreads(problem, pool, attributes));
+    ChooseKernels(attributes).forward(problem, ReadModCode(attributes), ChooseThreads(problem, pool, attributes));
   });
 }
 
@@ -66,7 +76,7 @@ ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rem
                     ffi::Dictionary attributes) {
   return Guarded([&] {
     const BackwardProblem problem = Call(arguments, results, attributes).Backward();
-    ChooseKernels(attributes).backward(problem, ChooseThreads(problem, pool, attributes));
+    ChooseKernels(attributes).backward(problem, ReadModCode(attributes), ChooseThreads(problem, pool, attributes));
   });
 }
 
@@ -85,6 +95,13 @@ NB_MODULE(_cpu_ffi, module) {
     handlers["jaxflash_cpu_forward"] = nanobind::capsule(reinterpret_cast<void*>(kForwardHandler));
     handlers["jaxflash_cpu_backward"] = nanobind::capsule(reinterpret_cast<void*>(kBackwardHandler));
     return handlers;
+  });
+  module.def("opcodes", [] {
+    nanobind::list names;
+#define JAXFLASH_APPEND(name) names.append(#name);
+    JAXFLASH_OPCODES(JAXFLASH_APPEND)
+#undef JAXFLASH_APPEND
+    return names;
   });
   module.def("instruction_sets", [] {
     nanobind::list names;

@@ -26,7 +26,9 @@ bool PassesMaskAndSegments(const Row& row, Range keys) {
 
 inline bool MaySee(const Row& row, Range keys) {
   keys = keys & row.keys;
-  return !keys.empty() && (!(row.mask || row.segments) || PassesMaskAndSegments(row, keys));
+  if (keys.empty() || (row.tile_classes && row.tile_classes[keys.begin / kTileKeys] == TileClass::kHidden))
+    return false;
+  return !(row.mask || row.segments) || PassesMaskAndSegments(row, keys);
 }
 
 }  // namespace
@@ -120,6 +122,7 @@ Chunk Visibility::Describe(int64_t unit, Range rows) const {
 Range NextBlock(const Chunk& chunk, Range keys, int64_t first, int64_t limit) {
   const int64_t rows = chunk.rows.size();
   if (chunk.common_keys.Contains(keys)) return {first, std::min(first + limit, rows)};
+  if (!chunk.tile_classes.empty() && chunk.tile_classes[keys.begin / kTileKeys] == TileClass::kHidden) return {};
   while (first < rows && !MaySee(chunk.rows[first], keys)) ++first;
   if (first == rows) return {};
   int64_t end = first + 1;

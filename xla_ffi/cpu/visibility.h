@@ -12,6 +12,11 @@
 
 namespace jaxflash::cpu {
 
+constexpr int kTileKeys = 64;
+
+// What `mask_mod` does to the keys of a tile. Mixed stands for anything that its bounds cannot decide.
+enum class TileClass : uint8_t { kHidden, kMixed, kFull };
+
 struct Range {
   int64_t begin = 0, end = 0;
 
@@ -22,9 +27,10 @@ struct Range {
 };
 
 struct Row {
-  Range keys;               // it sees none outside these
-  const uint8_t* mask;      // by key; null if the mask hides none of them
-  const int32_t* segments;  // by key; null if all of them belong to its segment
+  Range keys;                     // it sees none outside these
+  const uint8_t* mask;            // by key; null if the mask hides none of them
+  const int32_t* segments;        // by key; null if all of them belong to its segment
+  const TileClass* tile_classes;  // by tile; null without `mask_mod`
   int32_t segment, query, position;
   int64_t head;   // into [batch, heads]
   int64_t index;  // into [batch, queries, heads]
@@ -35,8 +41,9 @@ struct Row {
 struct Chunk {
   int64_t batch, kv_head;
   std::vector<Row> rows;
-  Range keys;         // no row sees any outside these
-  Range common_keys;  // every row sees all of these
+  Range keys;                           // no row sees any outside these
+  Range common_keys;                    // every row sees all of these
+  std::vector<TileClass> tile_classes;  // with `mask_mod`: by tile for the whole chunk, and then those of the rows
 };
 
 inline int64_t Units(const Problem& p) { return p.batch * p.kv_heads; }

@@ -27,8 +27,8 @@ inline std::vector<std::vector<int64_t>> FormTeams(const BackwardProblem& p) {
   return teams;
 }
 
-struct BackwardPlan {
-  BackwardPlan(const Problem& p, int64_t teams, int64_t threads) {
+struct BackwardTasks {
+  BackwardTasks(const Problem& p, int64_t teams, int64_t threads) {
     constexpr double kEnoughUse = 0.85;
     const int64_t rows = RowsPerUnit(p);
     const int64_t most_parts = std::min({threads, rows / kFewestRows, CeilDiv(p.keys, kTileKeys)});
@@ -61,35 +61,39 @@ struct UnitSums {
 
 class BackwardPass {
  public:
-  BackwardPass(const BackwardProblem& p, const Threads& threads)
+  BackwardPass(const BackwardProblem& p, const ModCode& code, const Threads& threads)
       : p_(p),
+        code_(code),
         threads_(threads),
         visibility_(p),
         teams_(FormTeams(p)),
-        plan_(p, teams_.size(), threads.count()),
+        division_(p, teams_.size(), threads.count()),
         workers_(threads.count()),
-        sums_(plan_.parts == 1 ? threads.count() : Units(p)),
+        sums_(division_.parts == 1 ? threads.count() : Units(p)),
+        captured_copies_(CapturedSums::Copies(p, threads.count())),
+        captured_sums_(captured_copies_),
         row_terms_(p.d_sinks || p.d_scales || (p.d_bias && !NeedsBiasSums(p)) ? Units(p) * RowsPerUnit(p) : 0) {}
 
   void Run() {
     if (p_.d_bias) ClearBias();
-    const int64_t parts = plan_.parts;
+    const int64_t parts = division_.parts;
     if (parts > 1)
       for (int64_t unit = 0; unit < Units(p_); ++unit) sums_.Get(unit, p_, RowsPerUnit(p_));
     for (int64_t round = 0; round < parts; ++round) {
-      threads_.ForEach(teams_.size() * parts, [&](int64_t task, int64_t worker) {
-        for (int64_t unit : teams_[task / parts]) RunPart(unit, task % parts, round, worker);
+      // Each copy of the captured arrays' gradients takes its tasks in a fixed order.
+      const int64_t tasks = teams_.size() * parts, shares = captured_copies_ ? captured_copies_ : tasks;
+      threads_.ForEach(shares, [&](int64_t share, int64_t worker) {
+        CapturedSums* captured = captured_copies_ ? &captured_sums_.Get(share, p_) : nullptr;
+        for (int64_t task = share; task < tasks; task += shares)
+          for (int64_t unit : teams_[task / parts]) RunPart(unit, task % parts, round, worker, captured);
       });
     }
+    for (int64_t copy = 1; copy < captured_copies_; ++copy) captured_sums_[0].Absorb(captured_sums_[copy]);
+    if (captured_copies_) captured_sums_[0].Write();
     if (!row_terms_.empty()) SumRowTerms();
   }
 
  private:
-  // What each row adds to the small gradients.
-  struct RowTerms {
-    float sink, scale, bias;
-  };
-
   void ClearBias() const {
     constexpr int64_t kFloatsPerTask = 1 << 18;
     const Range all{0, p_.bias_layout.elements};
@@ -100,28 +104,29 @@ class BackwardPass {
     });
   }
 
-  void RunPart(int64_t unit, int64_t row_part, int64_t round, int64_t worker) {
-    const int64_t parts = plan_.parts, key_part = (row_part + round) % parts;
+  void RunPart(int64_t unit, int64_t row_part, int64_t round, int64_t worker, CapturedSums* captured) {
+    const int64_t parts = division_.parts, key_part = (row_part + round) % parts;
     const bool is_first = round == 0, is_last = round == parts - 1;
-    const bool needs_tiles = NeedsQuerySums(p_) || p_.d_key || p_.d_value || NeedsBiasSums(p_);
-    const UnitSums& sums = parts == 1 ? sums_.Get(worker, p_, plan_.chunk_rows) : sums_[unit];
+    const bool needs_tiles = p_.d_value || NeedsScoreGradients(p_, code_);
+    const UnitSums& sums = parts == 1 ? sums_.Get(worker, p_, division_.chunk_rows) : sums_[unit];
     if (is_first) ClearKeys(key_part, sums);
-    for (int64_t index = 0; index < plan_.chunks; ++index) {
-      if (plan_.PartOf(index) != row_part) continue;
-      const Range rows = Range{index * plan_.chunk_rows, (index + 1) * plan_.chunk_rows} & Range{0, RowsPerUnit(p_)};
-      const Chunk chunk = visibility_.Describe(unit, rows);
+    for (int64_t index = 0; index < division_.chunks; ++index) {
+      if (division_.PartOf(index) != row_part) continue;
+      const Range rows =
+          Range{index * division_.chunk_rows, (index + 1) * division_.chunk_rows} & Range{0, RowsPerUnit(p_)};
+      Chunk chunk = visibility_.Describe(unit, rows);
       const View queries = sums.queries.From(parts > 1 && NeedsQuerySums(p_) ? rows.begin : 0);
       if (is_first && NeedsQuerySums(p_)) queries.Clear(rows.size());
       if (needs_tiles)
-        workers_.Get(worker, p_, plan_.chunk_rows)
-            .Accumulate(chunk, key_part, parts, {queries, sums.keys, sums.values});
+        workers_.Get(worker, p_, code_, division_.chunk_rows)
+            .Accumulate(chunk, key_part, parts, {queries, sums.keys, sums.values, captured, row_terms_.data()});
       if (is_last) WriteRows(chunk, queries);
     }
     if (is_last) WriteKeys(unit, key_part, sums);
   }
 
   void ClearKeys(int64_t part, const UnitSums& sums) const {
-    for (int64_t tile = part; tile * kTileKeys < p_.keys; tile += plan_.parts) {
+    for (int64_t tile = part; tile * kTileKeys < p_.keys; tile += division_.parts) {
       const Range keys = KeysOf(tile) & Range{0, p_.keys};
       if (p_.d_key) sums.keys.From(keys.begin).Clear(keys.size());
       if (p_.d_value) sums.values.From(keys.begin).Clear(keys.size());
@@ -129,7 +134,7 @@ class BackwardPass {
   }
 
   void WriteKeys(int64_t unit, int64_t part, const UnitSums& sums) const {
-    for (int64_t tile = part; tile * kTileKeys < p_.keys; tile += plan_.parts) {
+    for (int64_t tile = part; tile * kTileKeys < p_.keys; tile += division_.parts) {
       const Range keys = KeysOf(tile) & Range{0, p_.keys};
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         const int64_t index = (unit / p_.kv_heads * p_.keys + key) * p_.kv_heads + unit % p_.kv_heads;
@@ -159,7 +164,7 @@ class BackwardPass {
         terms.sink = -std::exp(sink - lse) * Delta(p_, row.index, d_out[0]);
       }
       // Adding a constant to all of a row's scores and to its sink adds the same to L, and changes nothing else.
-      if (!row.keys.empty()) terms.bias = (p_.d_lse ? p_.d_lse[row.index] : 0) - terms.sink;
+      if (!row.keys.empty() && !code_.score_mod) terms.bias = (p_.d_lse ? p_.d_lse[row.index] : 0) - terms.sink;
     }
   }
 
@@ -185,16 +190,21 @@ class BackwardPass {
   }
 
   const BackwardProblem& p_;
+  const ModCode& code_;
   const Threads& threads_;
   const Visibility visibility_;
   const std::vector<std::vector<int64_t>> teams_;
-  const BackwardPlan plan_;
+  const BackwardTasks division_;
   Lazy<BackwardWorker> workers_;
   Lazy<UnitSums> sums_;  // one for each worker, or for each unit if units are shared
+  const int64_t captured_copies_;
+  Lazy<CapturedSums> captured_sums_;
   std::vector<RowTerms> row_terms_;
 };
 
-inline void Backward(const BackwardProblem& p, const Threads& threads) { BackwardPass(p, threads).Run(); }
+inline void Backward(const BackwardProblem& p, const ModCode& code, const Threads& threads) {
+  BackwardPass(p, code, threads).Run();
+}
 
 }  // namespace
 }  // namespace jaxflash::cpu

@@ -10,7 +10,6 @@
 namespace jaxflash::cpu {
 namespace {
 
-constexpr int kTileKeys = 64;
 constexpr int64_t kFewestRows = 48;  // that are worth a task
 #ifdef JAXFLASH_AVX2
 // Its products pass over a block in narrow strips, and gain more from long strips than from a closer cache.

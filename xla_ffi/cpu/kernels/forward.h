@@ -42,16 +42,20 @@ struct PartialRows {
 
 class ForwardWorker {
  public:
-  ForwardWorker(const ForwardProblem& p, int64_t rows)
+  ForwardWorker(const ForwardProblem& p, const ModCode& code, int64_t rows)
       : p_(p),
         queries_(rows, p.head_size),
         values_(kTileKeys, p.value_size),
         scores_(kBlockRows, kTileKeys),
-        key_dots_(p, p.key, p.head_size) {
+        key_dots_(p, p.key, p.head_size),
+        mods_(p, code) {
     scores_.Clear(kBlockRows);
   }
 
-  void Attend(const Chunk& chunk, Range tiles, PartialRows& partial) {
+  // Covers one of `splits` shares of the chunk's tiles.
+  void Attend(Chunk& chunk, int64_t split, int64_t splits, PartialRows& partial) {
+    mods_.Classify(chunk);
+    const Range tiles = Share(TilesOf(chunk.keys), split, splits);
     partial.Reset(chunk.rows.size());
     Tile tile(p_, chunk, tiles);
     if (!tile.empty()) ReadQueries(p_, chunk, queries_);
@@ -76,7 +80,13 @@ class ForwardWorker {
 
   void AttendBlock(const Chunk& chunk, Range block, Range keys, PartialRows& partial) {
     key_dots_.Take(queries_.From(block.begin), block.size(), scores_, prefetcher_);
-    ApplyOptions(p_, chunk, block, keys, scores_, nullptr);
+    if (mods_.any()) {
+      ForEachStripe(block, [&](Range stripe, int64_t at) {
+        ApplyOptionsAndMods(p_, chunk, stripe, keys, scores_.From(at), nullptr, mods_);
+      });
+    } else {
+      ApplyOptions(p_, chunk, block, keys, scores_, nullptr);
+    }
     Exponentiate(block, partial);
     if (p_.dropout_seeds) Drop(chunk, block, keys);
     Multiply({partial.out.From(block.begin), scores_, values_, block.size(), p_.value_size, keys.size(), Update::kAdd},
@@ -114,6 +124,7 @@ class ForwardWorker {
   const ForwardProblem& p_;
   Matrix queries_, values_, scores_;
   TileDots key_dots_;
+  Mods mods_;
   Prefetcher prefetcher_;
 };
 
@@ -138,8 +149,8 @@ inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRow
 }
 
 // Each unit's rows are cut into chunks. If those are too few for the threads, as in decoding, so are each chunk's keys.
-struct ForwardPlan {
-  ForwardPlan(const Problem& p, int64_t threads) {
+struct ForwardTasks {
+  ForwardTasks(const Problem& p, int64_t threads) {
     constexpr int64_t kTasksPerThread = 4, kFewestTilesPerSplit = 4;
     const int64_t rows = RowsPerUnit(p),
                   tasks_per_unit = threads == 1 ? 1 : CeilDiv(kTasksPerThread * threads, Units(p));
@@ -154,22 +165,22 @@ struct ForwardPlan {
   int64_t chunks, chunk_rows, splits;
 };
 
-inline void Forward(const ForwardProblem& p, const Threads& threads) {
+inline void Forward(const ForwardProblem& p, const ModCode& code, const Threads& threads) {
   const Visibility visibility(p);
-  const ForwardPlan plan(p, threads.count());
-  const int64_t chunks = Units(p) * plan.chunks, splits = plan.splits;
+  const ForwardTasks division(p, threads.count());
+  const int64_t chunks = Units(p) * division.chunks, splits = division.splits;
   Lazy<ForwardWorker> workers(threads.count());
   Lazy<PartialRows> partials(splits == 1 ? threads.count() : chunks * splits);
 
   const auto describe = [&](int64_t index) {
     // The last rows go first, since under a causal mask they take longest.
-    const int64_t first = (plan.chunks - 1 - index % plan.chunks) * plan.chunk_rows;
-    return visibility.Describe(index / plan.chunks, {first, std::min(first + plan.chunk_rows, RowsPerUnit(p))});
+    const int64_t first = (division.chunks - 1 - index % division.chunks) * division.chunk_rows;
+    return visibility.Describe(index / division.chunks, {first, std::min(first + division.chunk_rows, RowsPerUnit(p))});
   };
   threads.ForEach(chunks * splits, [&](int64_t task, int64_t worker) {
-    const Chunk chunk = describe(task / splits);
-    PartialRows& partial = partials.Get(splits == 1 ? worker : task, p, plan.chunk_rows);
-    workers.Get(worker, p, plan.chunk_rows).Attend(chunk, Share(TilesOf(chunk.keys), task % splits, splits), partial);
+    Chunk chunk = describe(task / splits);
+    PartialRows& partial = partials.Get(splits == 1 ? worker : task, p, division.chunk_rows);
+    workers.Get(worker, p, code, division.chunk_rows).Attend(chunk, task % splits, splits, partial);
     if (splits == 1) WriteOutputs(p, chunk, partial);
   });
   if (splits == 1) return;

@@ -43,6 +43,68 @@ JAXFLASH_INLINE Floats Tanh(Floats x) {
   return square < 0.25f ? near_zero : Floats(Words(magnitude) | (Words(x) & 0x80000000));
 }
 
+// The logarithm of 2^e * m, with m near 1, is e * log(2) + 2 * atanh((m - 1) / (m + 1)). Subnormals count as zero.
+JAXFLASH_INLINE Floats Log(Floats x) {
+  const Ints exponent = Ints(Words(x) - Words(Splat(0.70710678f))) >> 23;
+  const Floats mantissa = Floats(Words(x) - (Words(exponent) << 23)), ratio = (mantissa - 1) / (mantissa + 1);
+  const Floats series = ratio * Polynomial(ratio * ratio, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
+  const Floats finite = __builtin_convertvector(exponent, Floats) * 0.693147181f + series;
+  const Floats not_positive = x < 0 ? Splat(std::numeric_limits<float>::quiet_NaN()) : Splat(-kInfinity);
+  return x < std::numeric_limits<float>::min() ? not_positive : x < kInfinity ? finite : x;
+}
+
+// The last factor makes up for the rounding of the sum.
+JAXFLASH_INLINE Floats Log1p(Floats x) {
+  const Floats sum = x + 1;
+  return sum == 1 ? x : x == kInfinity ? x : Log(sum) * (x / (sum - 1));
+}
+
+// Ties go to even. From 2^23 on, every float is whole.
+JAXFLASH_INLINE Floats Round(Floats x) {
+  const Floats whole = (Abs(x) + 0x1p23f) - 0x1p23f;
+  return Abs(x) < 0x1p23f ? Floats(Words(whole) | (Words(x) & 0x80000000)) : x;
+}
+
+JAXFLASH_INLINE Floats Floor(Floats x) {
+  const Floats whole = Round(x);
+  return whole > x ? whole - 1 : whole;
+}
+
+// For a positive divisor. Processors divide vectors of doubles, which hold any int, but not vectors of ints.
+JAXFLASH_INLINE Ints FloorDivide(Ints a, Ints b) {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  const Ints quotient =
+      __builtin_convertvector(__builtin_convertvector(a, Doubles) / __builtin_convertvector(b, Doubles), Ints);
+  return quotient * b > a ? quotient - 1 : quotient;
+}
+
+template <typename Function, typename... Vectors>
+JAXFLASH_INLINE Floats EachLane(Function function, Vectors... operands) {
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = function(operands[lane]...);
+  return Load(lanes);
+}
+
+JAXFLASH_INLINE Floats Sqrt(Floats x) {
+#if defined(JAXFLASH_AVX512)
+  return _mm512_maskz_sqrt_ps(0xFFFF, x);
+#elif defined(JAXFLASH_AVX2)
+  return _mm256_sqrt_ps(x);
+#else
+  return EachLane(sqrtf, x);
+#endif
+}
+
+JAXFLASH_INLINE Floats Gather(const float* table, Ints index) {
+#if defined(JAXFLASH_AVX512)
+  return _mm512_mask_i32gather_ps(Floats{}, 0xFFFF, __m512i(index), table, sizeof(float));
+#elif defined(JAXFLASH_AVX2)
+  return _mm256_i32gather_ps(table, __m256i(index), sizeof(float));
+#else
+  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
 // The hash of jaxflash/core/dropout.py.
 template <typename T>
 JAXFLASH_INLINE T Mix(T x) {

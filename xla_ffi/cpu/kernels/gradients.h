@@ -10,24 +10,37 @@ namespace {
 // The gradient of the scale is q . (dscore K), so it needs the same sums as that of the queries.
 inline bool NeedsQuerySums(const BackwardProblem& p) { return p.d_query || p.d_scales; }
 
-// A bias that is constant along the keys has a gradient in closed form, which the tiles play no part in.
+// A bias that is constant along the keys has a gradient for each row: in closed form, unless `score_mod` follows it.
 inline bool NeedsBiasSums(const BackwardProblem& p) { return p.d_bias && p.bias_layout.key_stride; }
+
+inline bool NeedsScoreGradients(const BackwardProblem& p, const ModCode& code) {
+  return NeedsQuerySums(p) || p.d_key ||
+         (code.score_mod ? p.d_bias || !code.differentiated_arrays.empty() : NeedsBiasSums(p));
+}
 
 // rowsum(dO * O) - dL. The cotangent of a padded row may be NaN, but its output is zero.
 inline float Delta(const BackwardProblem& p, int64_t index, const float* d_out) {
   return DotRow(p.out, p.dtype, index, p.value_size, d_out) - (p.d_lse ? p.d_lse[index] : 0);
 }
 
+// What each row adds to the small gradients.
+struct RowTerms {
+  float sink, scale, bias;
+};
+
 // Where a chunk's gradients are added up: its own rows, and all the keys of its unit.
 struct GradientSums {
   View queries, keys, values;
+  CapturedSums* captured;
+  RowTerms* rows;  // by `Row::index`
 };
 
 class BackwardWorker {
  public:
-  BackwardWorker(const BackwardProblem& p, int64_t rows)
+  BackwardWorker(const BackwardProblem& p, const ModCode& code, int64_t rows)
       : p_(p),
-        needs_d_scores_(NeedsQuerySums(p) || p.d_key || NeedsBiasSums(p)),
+        has_score_mod_(code.score_mod),
+        needs_d_scores_(NeedsScoreGradients(p, code)),
         statistics_(rows),
         queries_(rows, p.head_size),
         d_out_(rows, p.value_size),
@@ -36,13 +49,15 @@ class BackwardWorker {
         d_scores_(kBlockRows, kTileKeys),
         cap_slopes_(kBlockRows, kTileKeys),
         key_dots_(p, p.key, p.head_size),
-        value_dots_(p, p.value, p.value_size) {
+        value_dots_(p, p.value, p.value_size),
+        mods_(p, code) {
     probs_.Clear(kBlockRows);
     d_scores_.Clear(kBlockRows);
   }
 
   // Covers the tiles whose number is `first_tile` modulo `tile_step`.
-  void Accumulate(const Chunk& chunk, int64_t first_tile, int64_t tile_step, const GradientSums& sums) {
+  void Accumulate(Chunk& chunk, int64_t first_tile, int64_t tile_step, const GradientSums& sums) {
+    mods_.Classify(chunk);
     const Range tiles = TilesOf(chunk.keys);
     Tile tile(p_, chunk, {first_tile + RoundUp(tiles.begin - first_tile, tile_step), tiles.end}, tile_step);
     if (!tile.empty()) ReadRows(chunk);
@@ -94,14 +109,23 @@ class BackwardWorker {
     const int64_t rows = block.size(), count = keys.size();
     const View queries = queries_.From(block.begin), d_out = d_out_.From(block.begin);
     key_dots_.Take(queries, rows, probs_, prefetcher_);
-    ApplyOptions(p_, chunk, block, keys, probs_, &cap_slopes_);
+    if (!mods_.any()) ApplyOptions(p_, chunk, block, keys, probs_, &cap_slopes_);
     if (needs_d_scores_) value_dots_.Take(d_out, rows, d_scores_, prefetcher_);
-    if (p_.dropout_seeds) {
-      Differentiate<true>(chunk, block, keys);
+    if (mods_.any()) {
+      ForEachStripe(block, [&](Range stripe, int64_t at) {
+        const View cap_slopes = cap_slopes_.From(at);
+        ApplyOptionsAndMods(p_, chunk, stripe, keys, probs_.From(at), &cap_slopes, mods_);
+        Differentiate(chunk, stripe, keys, at);
+        if (has_score_mod_ && needs_d_scores_) mods_.Chain(keys, d_scores_.From(at), sums.captured);
+      });
     } else {
-      Differentiate<false>(chunk, block, keys);
+      Differentiate(chunk, block, keys, 0);
     }
-    if (NeedsBiasSums(p_)) AccumulateBias(chunk, block, keys);
+    if (NeedsBiasSums(p_)) {
+      AccumulateBias(chunk, block, keys);
+    } else if (p_.d_bias && has_score_mod_) {
+      AccumulateRowBias(chunk, block, sums.rows);
+    }
     if (p_.softcap) UndoSoftcap(rows);
 
     if (p_.d_value)
@@ -116,11 +140,17 @@ class BackwardWorker {
   }
 
   // Turns scores into probabilities after dropout, and the gradient of those into that of the scores.
+  // The rows lie in the working matrices from `at` on.
+  void Differentiate(const Chunk& chunk, Range block, Range keys, int64_t at) {
+    if (p_.dropout_seeds) return DifferentiateRows<true>(chunk, block, keys, at);
+    DifferentiateRows<false>(chunk, block, keys, at);
+  }
+
   template <bool kDropout>
-  void Differentiate(const Chunk& chunk, Range block, Range keys) {
+  void DifferentiateRows(const Chunk& chunk, Range block, Range keys, int64_t at) {
     for (int64_t row = 0; row < block.size(); ++row) {
       const auto [max, lse, delta] = statistics_[block.begin + row];
-      float *probs = probs_[row], *d_scores = d_scores_[row];
+      float *probs = probs_[at + row], *d_scores = d_scores_[at + row];
 #pragma GCC unroll 4
       for (int i = 0; i < kTileKeys; i += kLanes) {
         const Floats prob = Exp((Load(probs + i) - max) - lse);
@@ -140,6 +170,15 @@ class BackwardWorker {
     }
   }
 
+  // `Mods::Chain` has cleared the lanes past a short tile.
+  void AccumulateRowBias(const Chunk& chunk, Range block, RowTerms* terms) {
+    for (int64_t row = 0; row < block.size(); ++row) {
+      Floats sum = {};
+      for (int i = 0; i < kTileKeys; i += kLanes) sum += Load(d_scores_[row] + i);
+      terms[chunk.rows[block.begin + row].index].bias += SumOfLanes(sum);
+    }
+  }
+
   void UndoSoftcap(int64_t rows) {
     for (int64_t row = 0; row < rows; ++row)
       for (int i = 0; i < kTileKeys; i += kLanes)
@@ -147,11 +186,12 @@ class BackwardWorker {
   }
 
   const BackwardProblem& p_;
-  const bool needs_d_scores_;
+  const bool has_score_mod_, needs_d_scores_;
   std::vector<RowStatistics> statistics_;
   Matrix queries_, d_out_, keys_;
   Matrix probs_, d_scores_, cap_slopes_;
   TileDots key_dots_, value_dots_;
+  Mods mods_;
   Prefetcher prefetcher_;
 };
 

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/chunks.h"
 #include "cpu/kernels/functions.h"
+#include "cpu/kernels/mods.h"
 
 namespace jaxflash::cpu {
 namespace {
@@ -60,6 +61,12 @@ inline void Hide(const Row& row, Range keys, float* scores) {
   }
 }
 
+JAXFLASH_INLINE void CapAndShift(const Problem& p, const Row& row, Range keys, float* scores, float* cap_slopes) {
+  if (p.softcap) Softcap(p.softcap, scores, cap_slopes);
+  if (p.bias) AddBias(p, row, keys, scores);
+  if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], row, keys, scores);
+}
+
 // Turns a block's scaled products of queries and keys into its scores. `cap_slopes` may be null.
 __attribute__((noinline)) void ApplyOptions(const Problem& p, const Chunk& chunk, Range block, Range keys, View scores,
                                             const View* cap_slopes) {
@@ -67,11 +74,19 @@ __attribute__((noinline)) void ApplyOptions(const Problem& p, const Chunk& chunk
   if (all_visible && !p.softcap && !p.bias && !p.alibi_slopes) return;
   for (int64_t i = 0; i < block.size(); ++i) {
     const Row& row = chunk.rows[block.begin + i];
-    if (p.softcap) Softcap(p.softcap, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
-    if (p.bias) AddBias(p, row, keys, scores[i]);
-    if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], row, keys, scores[i]);
+    CapAndShift(p, row, keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
     if (!all_visible) Hide(row, keys, scores[i]);
   }
+}
+
+// The same for a stripe of rows of a call with `score_mod` or `mask_mod`.
+__attribute__((noinline)) void ApplyOptionsAndMods(const Problem& p, const Chunk& chunk, Range stripe, Range keys,
+                                                   View scores, const View* cap_slopes, Mods& mods) {
+  const Row* rows = &chunk.rows[stripe.begin];
+  for (int64_t i = 0; i < stripe.size(); ++i)
+    CapAndShift(p, rows[i], keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
+  mods.Apply(chunk, stripe, keys, scores);
+  for (int64_t i = 0; i < stripe.size(); ++i) Hide(rows[i], keys, scores[i]);
 }
 
 // The pattern of jaxflash/core/dropout.py, for one row of a tile.

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxflash.backends import ffi
+from jaxflash.backends.cpu import bytecode
 from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
+SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 
 _MAX_THREADS = 1024
 
@@ -44,8 +46,9 @@ def _threads() -> int:
     return int(text)
 
 
-def _attributes() -> dict[str, Any]:
-    return {"instruction_set": _instruction_set(), "threads": np.int64(_threads())}
+def _attributes(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> dict[str, Any]:
+    functions = bytecode.attributes(spec, operands, wanted, _extension().opcodes())
+    return {"instruction_set": _instruction_set(), "threads": np.int64(_threads()), **functions}
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -64,9 +67,11 @@ def kernel(spec: Spec, operands: Operands) -> str:
 
 def forward(spec: Spec, operands: Operands) -> Outputs:
     """The forward pass, on arrays shaped as `Operands` says."""
-    return ffi.forward("jaxflash_cpu_forward", spec, operands, **_attributes())
+    return ffi.forward("jaxflash_cpu_forward", spec, operands, **_attributes(spec, operands))
 
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     """The wanted gradients, each shaped like its operand. That of the bias is float32."""
-    return ffi.backward("jaxflash_cpu_backward", spec, operands, outputs, cotangents, wanted, **_attributes())
+    return ffi.backward(
+        "jaxflash_cpu_backward", spec, operands, outputs, cotangents, wanted, **_attributes(spec, operands, wanted)
+    )
