@@ -11,6 +11,7 @@ from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
+SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 
 _TRITON = "jax.experimental.pallas.triton"
 _TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")

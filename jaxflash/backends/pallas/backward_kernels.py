@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.backends.pallas import tiles
+from jaxflash.backends.pallas import ranges, tiles
 from jaxflash.backends.pallas.program import (
     Plan,
     Program,
@@ -22,7 +22,7 @@ from jaxflash.backends.pallas.program import (
     store,
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
-from jaxflash.backends.pallas.scores import Block, batch_coordinates, drop, exp, keep_scale, matmul, scale_of
+from jaxflash.backends.pallas.scores import Block, drop, exp, keep_scale, matmul, scale_of
 from jaxflash.core.spec import Operands
 
 
@@ -46,12 +46,15 @@ class _Recomputed(NamedTuple):
     block: Block
     probabilities: jax.Array
     cap_slope: jax.Array | None
+    mod_slope: jax.Array | None
     keeps: jax.Array | None
 
     def d_scores(self, rows: Rows, value: jax.Array) -> jax.Array:
+        """The gradient of the scores before `score_mod`, whose slope at a hidden pair may be NaN."""
         d_probabilities = drop(self.block.products(rows.d_out, value), self.keeps)
         d_probabilities *= keep_scale(self.block.program.plan.spec)
-        return self.probabilities * (d_probabilities - self.block.by_query(rows.delta))
+        d_scores = self.probabilities * (d_probabilities - self.block.by_query(rows.delta))
+        return d_scores if self.mod_slope is None else jnp.where(d_scores == 0, d_scores, d_scores * self.mod_slope)
 
     def d_products(self, rows: Rows, value: jax.Array) -> jax.Array:
         """The gradient of `scale * q.k`."""
@@ -60,9 +63,9 @@ class _Recomputed(NamedTuple):
 
 
 def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _Recomputed:
-    scores, cap_slope = block.scores(query, key)
+    scores, cap_slope, mod_slope = block.scores(query, key)
     probabilities = exp(block.program.plan, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
-    return _Recomputed(block, probabilities, cap_slope, block.keeps())
+    return _Recomputed(block, probabilities, cap_slope, mod_slope, block.keeps())
 
 
 def _dq_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
@@ -75,7 +78,7 @@ def _dq_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, res
         softmax = _recompute(Block(program, queries, keys, head, is_edge), query, key, rows)
         return total + matmul(plan, softmax.d_products(rows, value), key)
 
-    unscaled = program.walk(step, jnp.zeros(query.shape, jnp.float32))
+    unscaled = program.walk(step, jnp.zeros(query.shape, jnp.float32), head)
     d_query, d_scale = results
     if d_query is not None:
         queries.store(d_query, head, unscaled * scale_of(program, head))
@@ -104,9 +107,8 @@ def _dkv_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, re
     keys = program.held
     key, value = keys.load(refs.key, kv_head), keys.load(refs.value, kv_head)
 
-    def step(queries: Tokens, is_edge: bool, member: Integer, totals: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(queries: Tokens, is_edge: bool, head: Integer, totals: tuple[Any, Any]) -> tuple[Any, Any]:
         d_key, d_value = totals
-        head = slot * heads_per_slot + member
         query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
         softmax = _recompute(Block(program, queries, keys, head, is_edge), query, key, rows)
         if d_value is not None:
@@ -120,7 +122,7 @@ def _dkv_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, re
 
     pairs = zip(results, (key, value), strict=True)
     zeros: Any = tuple(None if ref is None else jnp.zeros(x.shape, jnp.float32) for ref, x in pairs)
-    totals = program.walk(step, zeros, repeats=heads_per_slot)
+    totals = program.walk(step, zeros, slot * heads_per_slot, repeats=heads_per_slot)
     for ref, total, factor in zip(results, totals, (plan.spec.scale, keep_scale(plan.spec)), strict=True):
         if ref is not None:
             keys.store(ref, slot, total * factor)
@@ -148,7 +150,7 @@ def key_and_value(plan: Plan, operands: Operands, rows: Rows, key: bool, value: 
 def _dbias_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, d_bias: Ref) -> None:
     full_shape, kept_shape = (*plan.batch_shape, refs.query.shape[2]), d_bias.shape[:-2]
     summed_shape = tuple(full // kept for full, kept in zip(full_shape, kept_shape, strict=True))
-    key_tile, query_tile, kept = pl.program_id(0), pl.program_id(1), batch_coordinates(pl.program_id(2), kept_shape)
+    key_tile, query_tile, kept = pl.program_id(0), pl.program_id(1), ranges.coordinates(pl.program_id(2), kept_shape)
     sums_queries, group = d_bias.shape[-2] == 1, refs.query.shape[2] // refs.key.shape[2]
 
     def program_at(coordinates: list[Integer]) -> Program:
@@ -156,7 +158,7 @@ def _dbias_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, 
         return Program(plan, refs, range_table, batch, key_tile)
 
     def add_head(n: Integer, total: jax.Array) -> jax.Array:
-        coordinates = [a + b for a, b in zip(kept, batch_coordinates(n, summed_shape), strict=True)]
+        coordinates = [a + b for a, b in zip(kept, ranges.coordinates(n, summed_shape), strict=True)]
         program, head = program_at(coordinates), coordinates[-1]
         keys, (kv_head, _) = program.held, divide(head, group)
 

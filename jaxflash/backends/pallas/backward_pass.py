@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflash.backends import blockwise
 from jaxflash.backends.pallas import backward_kernels, layout
 from jaxflash.backends.pallas.program import Plan
 from jaxflash.backends.pallas.scores import LOWEST
@@ -39,6 +40,22 @@ def _sum_to(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def run(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+    # Any pair may add to any element of a captured array. Kernels could sum that only with atomics, in no fixed order.
+    # `score_mod` also takes away the closed form of a bias that is constant along the keys.
+    is_row_bias = wanted.bias and spec.score_mod is not None and operands.bias.shape[-1] == 1  # type: ignore[union-attr]
+    in_blocks = Wanted(False, False, False, bias=is_row_bias, captured=wanted.captured)
+    gradients = _from_kernels(
+        spec, operands, outputs, cotangents, wanted._replace(bias=wanted.bias and not is_row_bias)
+    )
+    if not any(in_blocks):
+        return gradients
+    more = blockwise.backward(spec, operands, outputs, cotangents, in_blocks)
+    return gradients._replace(bias=more.bias if is_row_bias else gradients.bias, captured=more.captured)
+
+
+def _from_kernels(
+    spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted
+) -> Gradients:
     batch_shape = operands.query.shape[:-3]
     flat = layout.prepare(spec, operands)
     outputs, (d_out, d_lse) = jax.tree.map(lambda x: layout.merge_batch(x, len(batch_shape)), (outputs, cotangents))

@@ -28,7 +28,7 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
 
     def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
         block = Block(program, queries, keys, head, is_edge)
-        scores, _ = block.scores(query, keys.load(refs.key, kv_head))
+        scores = block.scores(query, keys.load(refs.key, kv_head)).values
         row_max = jnp.maximum(state.row_max, scores.max(axis=1))
         weights = exp(plan, scores - row_max[:, None])
         decay = exp(plan, state.row_max - row_max)
@@ -43,7 +43,7 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
         weight_sum=jnp.full(rows, sink != -np.inf, jnp.float32),
         weighted_values=jnp.zeros((rows, tiles.padded(refs.value.shape[-1])), jnp.float32),
     )
-    state = program.walk(step, initial)
+    state = program.walk(step, initial, head)
 
     normaliser = keep_scale(plan.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
     queries.store(results.out, head, state.weighted_values * normaliser[:, None])

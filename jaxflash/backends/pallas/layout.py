@@ -50,8 +50,8 @@ def _mark_padding(segments: jax.Array, lengths: jax.Array | None, mark: int) -> 
 def prepare(spec: Spec, operands: Operands) -> Operands:
     """The operands as kernels take them.
 
-    Bias and mask keep their batch axes, which may broadcast. Offsets include `spec.offset`. Segment ids include the
-    lengths, and mark padding with -1 among queries and -2 among keys, so that comparing them settles both.
+    Bias, mask and captured arrays keep their batch axes, which may broadcast. Offsets include `spec.offset`. Segment ids
+    include the lengths, and mark padding with -1 among queries and -2 among keys, so that comparing them settles both.
     """
     if operands.page_table is not None:
         assert spec.page_size is not None
@@ -63,8 +63,8 @@ def prepare(spec: Spec, operands: Operands) -> Operands:
     if mask is not None and 2**31 < mask.size <= 2**32:
         # Pallas indexes an array of up to 2**32 bytes with signed 32-bit integers. Wider elements get 64-bit ones.
         mask = mask.astype(jnp.int16)
-    flat = jax.tree.map(lambda x: merge_batch(x, batch_rank), operands._replace(bias=None, mask=None))
-    flat = flat._replace(bias=operands.bias, mask=mask)
+    flat = jax.tree.map(lambda x: merge_batch(x, batch_rank), operands._replace(bias=None, mask=None, captured=()))
+    flat = flat._replace(bias=operands.bias, mask=mask, captured=operands.captured)
 
     if flat.query_lengths is not None:
         flat = flat._replace(query_lengths=jnp.clip(flat.query_lengths, 0, flat.query.shape[1]))

@@ -13,10 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from jaxflash.backends.pallas import ranges
+from jaxflash.backends.pallas import mods, ranges
 from jaxflash.backends.pallas.ranges import Carry, Integer, divide
 from jaxflash.backends.pallas.target import Target, detect
 from jaxflash.backends.pallas.tiles import Kernel, Tiles, choose, padded
+from jaxflash.core.expressions import Expression
 from jaxflash.core.spec import Operands, Spec
 
 Ref = Any  # a Pallas reference to a whole array
@@ -142,7 +143,7 @@ class Program:
     """One program's batch entry, the tile that it holds, and its walk over the tiles opposite."""
 
     def __init__(self, plan: Plan, refs: Operands, range_table: Ref | None, batch: Integer, tile: Integer) -> None:
-        self.plan, self.refs, self.batch = plan, refs, batch
+        self.plan, self.refs, self.batch, self._tile = plan, refs, batch, tile
         self._query_length = self._length(refs.query, refs.query_lengths)
         self._key_length = self._length(refs.key, refs.key_lengths)
         self.held = self.queries(tile) if plan.holds_queries else self.keys(tile)
@@ -196,13 +197,41 @@ class Program:
         refs = self.refs
         return self._tokens(tile, self.plan.tiles.keys, refs.key, refs.key_lengths, refs.key_segments, is_edge)
 
-    def walk(self, step: Callable[[Tokens, bool, Integer, Carry], Carry], carry: Carry, repeats: int = 1) -> Carry:
-        """Folds `step(tokens, is_edge, repeat, carry)` over the visible tiles opposite, each `repeats` times."""
+    def coordinates(self, head: Integer) -> list[Integer]:
+        """Along each batch axis of the call, and along the heads."""
+        return [*ranges.coordinates(self.batch, self.plan.batch_shape), head]
+
+    def evaluate(self, expression: Expression, head: Integer, **inputs: Any) -> list[jax.Array]:
+        return mods.evaluate(expression, self.refs.captured, self.coordinates(head), **inputs)
+
+    def _may_see(self, bounds: Expression, tile: Integer, head: Integer) -> jax.Array:
+        """Whether `mask_mod` may show any pair of the held tile and this one opposite."""
+        query_tile, key_tile = (self._tile, tile) if self.plan.holds_queries else (tile, self._tile)
+        inputs = {}
+        for name, number, size, array in (
+            ("row", query_tile, self.plan.tiles.queries, self.refs.query),
+            ("column", key_tile, self.plan.tiles.keys, self.refs.key),
+        ):
+            inputs[name] = number * size
+            inputs[f"last_{name}"] = lax.min(number * size + (size - 1), np.int32(array.shape[1] - 1))
+        return self.evaluate(bounds.keeping(bounds.results[:1]), head, **inputs)[0]
+
+    def walk(
+        self, step: Callable[[Tokens, bool, Integer, Carry], Carry], carry: Carry, first_head: Integer, repeats: int = 1
+    ) -> Carry:
+        """Folds `step(tokens, is_edge, head, carry)` over the visible tiles opposite, each for `repeats` heads."""
         spec, refs, sizes = self.plan.spec, self.refs, self.plan.tiles
         opposite = self.keys if self.plan.holds_queries else self.queries
 
         def visit(is_edge: bool, tile: Integer, repeat: Integer, carry: Carry) -> Carry:
-            return step(opposite(tile, is_edge), is_edge, repeat, carry)
+            head = first_head + repeat
+
+            def take(carry: Carry) -> Carry:
+                return step(opposite(tile, is_edge), is_edge, head, carry)
+
+            if spec.mask_mod is None:
+                return take(carry)
+            return lax.cond(self._may_see(spec.mask_mod.bounds, tile, head), take, lambda carry: carry, carry)
 
         queries, keys = refs.query.shape[1], refs.key.shape[1]
         if queries >= sizes.queries and keys >= sizes.keys:

@@ -31,6 +31,15 @@ def divide(x: Integer, divisor: int) -> tuple[Integer, Integer]:
     return lax.div(x, np.int32(divisor)), lax.rem(x, np.int32(divisor))
 
 
+def coordinates(number: Integer, shape: tuple[int, ...]) -> list[Integer]:
+    """Those of an element that has this number in row-major order."""
+    found = []
+    for size in reversed(shape[1:]):
+        number, coordinate = divide(number, size)
+        found.append(coordinate)
+    return [number, *reversed(found)]
+
+
 def band_range(
     start: Integer, size: int, length: Integer, other_size: int, other_length: Integer, low: Integer, high: Integer
 ) -> Range:

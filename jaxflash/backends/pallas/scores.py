@@ -10,9 +10,10 @@ from jax import lax
 from jax.experimental.pallas import triton
 
 from jaxflash.backends.pallas.program import Plan, Program, Ref, Tokens, all_of, load, outer_mask
-from jaxflash.backends.pallas.ranges import Integer, divide
+from jaxflash.backends.pallas.ranges import Integer
 from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
+from jaxflash.core.expressions import Expression
 from jaxflash.core.rounding import rounded
 from jaxflash.core.spec import Spec
 
@@ -33,6 +34,11 @@ def exp2(plan: Plan, x: jax.Array) -> jax.Array:
 
 def exp(plan: Plan, x: jax.Array) -> jax.Array:
     return exp2(plan, x * LOG2_E)
+
+
+def _rounded(plan: Plan, product: jax.Array) -> jax.Array:
+    # For NVIDIA GPUs, XLA never fuses a product with a sum.
+    return product if plan.target.is_nvidia else rounded(product)
 
 
 def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -61,12 +67,12 @@ def scale_of(program: Program, head: Integer) -> Any:
     return scale if traced is None else traced[program.batch, head] * scale
 
 
-def batch_coordinates(batch: Integer, shape: tuple[int, ...]) -> list[Integer]:
-    coordinates = []
-    for size in reversed(shape[1:]):
-        batch, coordinate = divide(batch, size)
-        coordinates.append(coordinate)
-    return [batch, *reversed(coordinates)]
+class Scores(NamedTuple):
+    """A block's scores, -inf where hidden, and the derivatives of those steps that have any but 1."""
+
+    values: jax.Array
+    cap_slope: jax.Array | None
+    mod_slope: jax.Array | None
 
 
 class Block(NamedTuple):
@@ -101,8 +107,7 @@ class Block(NamedTuple):
 
     def _load_broadcast(self, ref: Ref) -> jax.Array:
         """This block of a bias or mask, without expanding the axes that broadcast."""
-        plan = self.program.plan
-        coordinates = (*batch_coordinates(self.program.batch, plan.batch_shape), self.head)
+        plan, coordinates = self.program.plan, self.program.coordinates(self.head)
         leading = [0 if size == 1 else at for at, size in zip(coordinates, ref.shape[:-2], strict=True)]
         query_bounds, key_bounds = (self.queries.in_bounds, self.keys.in_bounds) if self.is_edge else (None, None)
         match ref.shape[-2:]:
@@ -115,9 +120,15 @@ class Block(NamedTuple):
         block = load(ref, (*leading, self.queries.span, self.keys.span), outer_mask(query_bounds, key_bounds))
         return block if plan.holds_queries else block.T
 
+    def _evaluate(self, expression: Expression, **inputs: jax.Array) -> list[jax.Array]:
+        row, column = self.by_query(self.queries.indices), self.by_key(self.keys.indices)
+        return self.program.evaluate(expression, self.head, row=row, column=column, **inputs)
+
     def _visible(self) -> jax.Array | None:
         spec, mask, queries, keys = self.program.plan.spec, self.program.refs.mask, self.queries, self.keys
         conditions = [] if mask is None else [self._load_broadcast(mask).astype(bool)]
+        if spec.mask_mod is not None:
+            conditions += self._evaluate(spec.mask_mod.value)
         if self.is_edge:
             if queries.segments is None:
                 conditions += [self.by_query(queries.is_real), self.by_key(keys.is_real)]
@@ -129,24 +140,30 @@ class Block(NamedTuple):
                 conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + spec.right))
         return all_of(*conditions)
 
-    def scores(self, query: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The scores, -inf where hidden, and the slope of the soft cap if there is one."""
+    def scores(self, query: jax.Array, key: jax.Array) -> Scores:
         program, refs, spec = self.program, self.program.refs, self.program.plan.spec
-        scores, cap_slope = self._dots(query, key), None
+        scores, cap_slope, mod_slope = self._dots(query, key), None, None
         if spec.softcap is not None:
             squashed = jnp.tanh(scores * (scale_of(program, self.head) / spec.softcap))
             scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
         else:
             scores *= scale_of(program, self.head)
-        if not program.plan.target.is_nvidia:  # where XLA never fuses a product with a sum
-            scores = rounded(scores)
+        scores = _rounded(program.plan, scores)
         if refs.bias is not None:
             scores += self._load_broadcast(refs.bias).astype(jnp.float32)
         if refs.alibi_slopes is not None:
             distance = jnp.abs(self.by_query(self.queries.positions) - self.by_key(self.keys.positions))
             scores -= refs.alibi_slopes[program.batch, self.head] * distance.astype(jnp.float32)
-        visible = self._visible()
-        return scores if visible is None else jnp.where(visible, scores, np.float32(-np.inf)), cap_slope
+        if spec.score_mod is not None:
+            if program.plan.kernel == "forward":
+                (modified,) = self._evaluate(spec.score_mod.value, score=scores)
+            else:
+                derivatives = spec.score_mod.derivatives
+                modified, mod_slope = self._evaluate(derivatives.keeping(derivatives.results[:2]), score=scores)
+            scores = _rounded(program.plan, jnp.broadcast_to(modified, scores.shape))
+        if (visible := self._visible()) is not None:
+            scores = jnp.where(visible, scores, np.float32(-np.inf))
+        return Scores(scores, cap_slope, mod_slope)
 
     def keeps(self) -> jax.Array | None:
         """Which pairs survive dropout, or None without it."""
