@@ -33,11 +33,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(expression: Expression, lookup: Lookup, dtype: DTypeLike = jnp.float32, **inputs: Any) -> list[jax.Array]:
+def evaluate(
+    expression: Expression,
+    lookup: Lookup,
+    dtype: DTypeLike = jnp.float32,
+    replacements: Mapping[str, Callable[..., Any]] | None = None,
+    **inputs: Any,
+) -> list[jax.Array]:
     """Its results, given its `score`, `row`, `column`, `last_row` and `last_column`, as far as it uses them.
 
     `dtype` is that of its floats. A result broadcasts to the inputs' shape, and may be smaller.
+    `replacements` stand in for jnp's functions for some operations.
     """
+    functions = {**_FUNCTIONS, **(replacements or {})}
     dtypes = {"float": dtype, "int": jnp.int32, "bool": jnp.bool_}
     values: list[Any] = []
     for name, type_, places, value in expression.operations:
@@ -50,7 +58,7 @@ def evaluate(expression: Expression, lookup: Lookup, dtype: DTypeLike = jnp.floa
         elif name in ("to_int", "to_float"):
             values.append(operands[0].astype(dtypes[type_]))
         else:
-            values.append(_FUNCTIONS[name](*operands) if operands else inputs[name])
+            values.append(functions[name](*operands) if operands else inputs[name])
     return [values[place] for place in expression.results]
 
 
