@@ -44,7 +44,7 @@ def asked(monkeypatch):
     backend = types.SimpleNamespace(
         SERVES={"captured", "d_captured"},
         refusal=lambda *_: None,
-        forward=lambda spec, operands: Outputs(weigh(operands), operands.query[..., 0]),
+        forward=lambda spec, operands: Outputs(weigh(operands), *[operands.query[..., 0]] * 2),
         backward=backward,
     )
     monkeypatch.setitem(sys.modules, "jaxflash.backends.cpu", backend)
