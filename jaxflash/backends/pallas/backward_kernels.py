@@ -10,14 +10,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash.backends.pallas import ranges, tiles
-from jaxflash.backends.pallas.program import (
-    Plan,
-    Program,
+from jaxflash.backends.pallas.instance import (
+    Instance,
     Ref,
     Tokens,
+    Variant,
     outer_mask,
     query_grid,
-    query_program,
+    query_instance,
     spread_heads,
     store,
 )
@@ -52,7 +52,7 @@ class _Recomputed(NamedTuple):
     def d_scores(self, rows: Rows, value: jax.Array) -> jax.Array:
         """The gradient of the scores before `score_mod`, whose slope at a hidden pair may be NaN."""
         d_probabilities = drop(self.block.products(rows.d_out, value), self.keeps)
-        d_probabilities *= keep_scale(self.block.program.plan.spec)
+        d_probabilities *= keep_scale(self.block.instance.variant.spec)
         d_scores = self.probabilities * (d_probabilities - self.block.by_query(rows.delta))
         return d_scores if self.mod_slope is None else jnp.where(d_scores == 0, d_scores, d_scores * self.mod_slope)
 
@@ -64,76 +64,76 @@ class _Recomputed(NamedTuple):
 
 def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _Recomputed:
     scores, cap_slope, mod_slope = block.scores(query, key)
-    probabilities = exp(block.program.plan, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
+    probabilities = exp(block.instance.variant, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
     return _Recomputed(block, probabilities, cap_slope, mod_slope, block.keeps())
 
 
-def _dq_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
-    program, kv_head, head = query_program(plan, refs, range_table)
-    queries = program.held
+def _dq_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
+    instance, kv_head, head = query_instance(variant, refs, range_table)
+    queries = instance.held
     query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
 
     def step(keys: Tokens, is_edge: bool, _: Integer, total: jax.Array) -> jax.Array:
         key, value = keys.load(refs.key, kv_head), keys.load(refs.value, kv_head)
-        softmax = _recompute(Block(program, queries, keys, head, is_edge), query, key, rows)
-        return total + matmul(plan, softmax.d_products(rows, value), key)
+        softmax = _recompute(Block(instance, queries, keys, head, is_edge), query, key, rows)
+        return total + matmul(variant, softmax.d_products(rows, value), key)
 
-    unscaled = program.walk(step, jnp.zeros(query.shape, jnp.float32), head)
+    unscaled = instance.walk(step, jnp.zeros(query.shape, jnp.float32), head)
     d_query, d_scale = results
     if d_query is not None:
-        queries.store(d_query, head, unscaled * scale_of(program, head))
+        queries.store(d_query, head, unscaled * scale_of(instance, head))
     if d_scale is not None:
-        per_query = (unscaled * query.astype(jnp.float32)).sum(axis=1) * plan.spec.scale
-        store(d_scale, (program.batch, queries.span, head), per_query, queries.in_bounds)
+        per_query = (unscaled * query.astype(jnp.float32)).sum(axis=1) * variant.spec.scale
+        store(d_scale, (instance.batch, queries.span, head), per_query, queries.in_bounds)
 
 
-def query_and_scale(plan: Plan, operands: Operands, rows: Rows, query: bool, scale: bool) -> tuple[Any, Any]:
+def query_and_scale(variant: Variant, operands: Operands, rows: Rows, query: bool, scale: bool) -> tuple[Any, Any]:
     """The gradients of the query and of the traced scale, or None for either that is not asked for."""
     shape = operands.query.shape
     results = (
         jax.ShapeDtypeStruct(shape, operands.query.dtype) if query else None,
         jax.ShapeDtypeStruct(shape[:-1], jnp.float32) if scale else None,
     )
-    d_query, d_scale = plan.launch(_dq_kernel, query_grid(plan, operands), results, operands, rows)
+    d_query, d_scale = variant.launch(_dq_kernel, query_grid(variant, operands), results, operands, rows)
     return d_query, d_scale.sum(axis=1) if scale else None
 
 
-def _dkv_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
+def _dkv_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
     slots = jax.tree.leaves(results)[0].shape[2]
     kv_heads, heads_per_slot = refs.key.shape[2], refs.query.shape[2] // slots
     kv_head, slot = spread_heads(pl.program_id(0), kv_heads, slots // kv_heads)
     # Under a causal mask the first keys have the most work, and they start first.
-    program = Program(plan, refs, range_table, pl.program_id(2), pl.program_id(1))
-    keys = program.held
+    instance = Instance(variant, refs, range_table, pl.program_id(2), pl.program_id(1))
+    keys = instance.held
     key, value = keys.load(refs.key, kv_head), keys.load(refs.value, kv_head)
 
     def step(queries: Tokens, is_edge: bool, head: Integer, totals: tuple[Any, Any]) -> tuple[Any, Any]:
         d_key, d_value = totals
         query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
-        softmax = _recompute(Block(program, queries, keys, head, is_edge), query, key, rows)
+        softmax = _recompute(Block(instance, queries, keys, head, is_edge), query, key, rows)
         if d_value is not None:
-            d_value += matmul(plan, drop(softmax.probabilities, softmax.keeps), rows.d_out)
+            d_value += matmul(variant, drop(softmax.probabilities, softmax.keeps), rows.d_out)
         if d_key is not None:
             d_products = softmax.d_products(rows, value)
             if refs.scale is not None:  # it may differ between the heads summed here
-                d_products *= refs.scale[program.batch, head]
-            d_key += matmul(plan, d_products, query)
+                d_products *= refs.scale[instance.batch, head]
+            d_key += matmul(variant, d_products, query)
         return d_key, d_value
 
     pairs = zip(results, (key, value), strict=True)
     zeros: Any = tuple(None if ref is None else jnp.zeros(x.shape, jnp.float32) for ref, x in pairs)
-    totals = program.walk(step, zeros, slot * heads_per_slot, repeats=heads_per_slot)
-    for ref, total, factor in zip(results, totals, (plan.spec.scale, keep_scale(plan.spec)), strict=True):
+    totals = instance.walk(step, zeros, slot * heads_per_slot, repeats=heads_per_slot)
+    for ref, total, factor in zip(results, totals, (variant.spec.scale, keep_scale(variant.spec)), strict=True):
         if ref is not None:
             keys.store(ref, slot, total * factor)
 
 
-def key_and_value(plan: Plan, operands: Operands, rows: Rows, key: bool, value: bool) -> tuple[Any, Any]:
+def key_and_value(variant: Variant, operands: Operands, rows: Rows, key: bool, value: bool) -> tuple[Any, Any]:
     """The gradients of the key and of the value, or None for either that is not asked for."""
     batch, keys, kv_heads, _ = operands.key.shape
-    group, tile_count = operands.query.shape[2] // kv_heads, pl.cdiv(keys, plan.tiles.keys)
-    # One program sums over a whole group of heads, unless that leaves too few programs: then several share it.
-    least_parts = min(group, pl.cdiv(tiles.programs_to_fill(plan.target), batch * tile_count * kv_heads))
+    group, tile_count = operands.query.shape[2] // kv_heads, pl.cdiv(keys, variant.tiles.keys)
+    # One instance sums over a whole group of heads, unless that leaves too few instances: then several share it.
+    least_parts = min(group, pl.cdiv(tiles.instances_to_fill(variant.target), batch * tile_count * kv_heads))
     parts = next(count for count in range(least_parts, group + 1) if group % count == 0)
 
     def partial_sums(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -143,53 +143,53 @@ def key_and_value(plan: Plan, operands: Operands, rows: Rows, key: bool, value: 
         return x.reshape(batch, keys, kv_heads, parts, -1).sum(axis=3).astype(operands.key.dtype)
 
     results = (partial_sums(operands.key) if key else None, partial_sums(operands.value) if value else None)
-    sums = plan.launch(_dkv_kernel, (kv_heads * parts, tile_count, batch), results, operands, rows)
+    sums = variant.launch(_dkv_kernel, (kv_heads * parts, tile_count, batch), results, operands, rows)
     return jax.tree.map(add_parts, sums) if parts > 1 else sums
 
 
-def _dbias_kernel(plan: Plan, refs: Operands, range_table: Ref, row_refs: Rows, d_bias: Ref) -> None:
-    full_shape, kept_shape = (*plan.batch_shape, refs.query.shape[2]), d_bias.shape[:-2]
+def _dbias_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Rows, d_bias: Ref) -> None:
+    full_shape, kept_shape = (*variant.batch_shape, refs.query.shape[2]), d_bias.shape[:-2]
     summed_shape = tuple(full // kept for full, kept in zip(full_shape, kept_shape, strict=True))
     key_tile, query_tile, kept = pl.program_id(0), pl.program_id(1), ranges.coordinates(pl.program_id(2), kept_shape)
     sums_queries, group = d_bias.shape[-2] == 1, refs.query.shape[2] // refs.key.shape[2]
 
-    def program_at(coordinates: list[Integer]) -> Program:
-        batch = sum(at * math.prod(plan.batch_shape[axis + 1 :]) for axis, at in enumerate(coordinates[:-1]))
-        return Program(plan, refs, range_table, batch, key_tile)
+    def instance_at(coordinates: list[Integer]) -> Instance:
+        batch = sum(at * math.prod(variant.batch_shape[axis + 1 :]) for axis, at in enumerate(coordinates[:-1]))
+        return Instance(variant, refs, range_table, batch, key_tile)
 
     def add_head(n: Integer, total: jax.Array) -> jax.Array:
         coordinates = [a + b for a, b in zip(kept, ranges.coordinates(n, summed_shape), strict=True)]
-        program, head = program_at(coordinates), coordinates[-1]
-        keys, (kv_head, _) = program.held, divide(head, group)
+        instance, head = instance_at(coordinates), coordinates[-1]
+        keys, (kv_head, _) = instance.held, divide(head, group)
 
         def add_tile(tile: Integer, total: jax.Array) -> jax.Array:
-            queries = program.queries(tile)
+            queries = instance.queries(tile)
             query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
-            softmax = _recompute(Block(program, queries, keys, head, True), query, keys.load(refs.key, kv_head), rows)
+            softmax = _recompute(Block(instance, queries, keys, head, True), query, keys.load(refs.key, kv_head), rows)
             return total + softmax.d_scores(rows, keys.load(refs.value, kv_head))
 
-        first, end = program.range.first, program.range.end
+        first, end = instance.range.first, instance.range.end
         if not sums_queries:
             first, end = lax.max(first, query_tile), lax.min(end, query_tile + 1)
         return lax.fori_loop(first, end, add_tile, total)
 
-    zeros = jnp.zeros((plan.tiles.keys, plan.tiles.queries), jnp.float32)
+    zeros = jnp.zeros((variant.tiles.keys, variant.tiles.queries), jnp.float32)
     total = lax.fori_loop(np.int32(0), np.int32(math.prod(summed_shape)), add_head, zeros)
-    program = program_at(kept)
-    keys, queries = program.held, program.queries(query_tile)
+    instance = instance_at(kept)
+    keys, queries = instance.held, instance.queries(query_tile)
     if sums_queries:
         store(d_bias, (*kept, 0, keys.span), total.sum(axis=1), keys.in_bounds)
     else:
         store(d_bias, (*kept, queries.span, keys.span), total.T, outer_mask(queries.in_bounds, keys.in_bounds))
 
 
-def bias(plan: Plan, operands: Operands, rows: Rows) -> jax.Array:
+def bias(variant: Variant, operands: Operands, rows: Rows) -> jax.Array:
     """The float32 gradient of a bias that varies along the keys. Any axis it broadcasts over may be left unsummed."""
     assert operands.bias is not None
     *leading, queries, keys = operands.bias.shape
     if queries == 1:
-        # So small a result would give too few programs, and a row for each head costs little.
-        leading = [*plan.batch_shape, operands.query.shape[2]]
-    grid = (pl.cdiv(keys, plan.tiles.keys), pl.cdiv(queries, plan.tiles.queries), math.prod(leading))
+        # So small a result would give too few instances, and a row for each head costs little.
+        leading = [*variant.batch_shape, operands.query.shape[2]]
+    grid = (pl.cdiv(keys, variant.tiles.keys), pl.cdiv(queries, variant.tiles.queries), math.prod(leading))
     result = jax.ShapeDtypeStruct((*leading, queries, keys), jnp.float32)
-    return plan.launch(_dbias_kernel, grid, result, operands, rows)
+    return variant.launch(_dbias_kernel, grid, result, operands, rows)

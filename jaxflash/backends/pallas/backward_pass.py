@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflash.backends import blockwise
 from jaxflash.backends.pallas import backward_kernels, layout
-from jaxflash.backends.pallas.program import Plan
+from jaxflash.backends.pallas.instance import Variant
 from jaxflash.backends.pallas.scores import LOWEST
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
@@ -59,7 +59,7 @@ def _from_kernels(
     batch_shape = operands.query.shape[:-3]
     flat = layout.prepare(spec, operands)
     outputs, (d_out, d_lse) = jax.tree.map(lambda x: layout.merge_batch(x, len(batch_shape)), (outputs, cotangents))
-    plan = partial(Plan.of, spec=spec, operands=flat, batch_shape=batch_shape)
+    variant = partial(Variant.of, spec=spec, operands=flat, batch_shape=batch_shape)
 
     row_dot = _row_dot(flat, outputs.out, d_out)
     # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
@@ -71,16 +71,18 @@ def _from_kernels(
     found: dict[str, Any] = {}
     if wanted.query or wanted.scale:
         found["query"], found["scale"] = backward_kernels.query_and_scale(
-            plan("dq"), flat, rows, wanted.query, wanted.scale
+            variant("dq"), flat, rows, wanted.query, wanted.scale
         )
     if wanted.key or wanted.value:
-        found["key"], found["value"] = backward_kernels.key_and_value(plan("dkv"), flat, rows, wanted.key, wanted.value)
+        found["key"], found["value"] = backward_kernels.key_and_value(
+            variant("dkv"), flat, rows, wanted.key, wanted.value
+        )
     if wanted.sinks:
         found["sinks"] = jnp.sum(d_sink_rows, axis=1)
     if wanted.bias:
         assert operands.bias is not None
         if operands.bias.shape[-1] > 1:
-            d_bias = backward_kernels.bias(plan("dbias"), flat, rows)
+            d_bias = backward_kernels.bias(variant("dbias"), flat, rows)
         else:
             # Adding one number to all of a row's logits, sink included, moves L by as much and changes nothing else.
             per_row = (d_lse - d_sink_rows).swapaxes(1, 2)

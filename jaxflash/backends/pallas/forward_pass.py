@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.backends.pallas import layout, tiles
-from jaxflash.backends.pallas.program import Plan, Ref, Tokens, query_grid, query_program, store
+from jaxflash.backends.pallas.instance import Ref, Tokens, Variant, query_grid, query_instance, store
 from jaxflash.backends.pallas.ranges import Integer
 from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp, keep_scale, matmul
 from jaxflash.core.spec import Operands, Outputs, Spec
@@ -21,34 +21,34 @@ class _Softmax(NamedTuple):
     weighted_values: jax.Array
 
 
-def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> None:
-    program, kv_head, head = query_program(plan, refs, range_table)
-    queries = program.held
+def _kernel(variant: Variant, refs: Operands, range_table: Ref, results: Outputs) -> None:
+    instance, kv_head, head = query_instance(variant, refs, range_table)
+    queries = instance.held
     query = queries.load(refs.query, head)
 
     def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
-        block = Block(program, queries, keys, head, is_edge)
+        block = Block(instance, queries, keys, head, is_edge)
         scores = block.scores(query, keys.load(refs.key, kv_head)).values
         row_max = jnp.maximum(state.row_max, scores.max(axis=1))
-        weights = exp(plan, scores - row_max[:, None])
-        decay = exp(plan, state.row_max - row_max)
+        weights = exp(variant, scores - row_max[:, None])
+        decay = exp(variant, state.row_max - row_max)
         decayed_values = state.weighted_values * decay[:, None]
-        new_values = matmul(plan, drop(weights, block.keeps()), keys.load(refs.value, kv_head))
+        new_values = matmul(variant, drop(weights, block.keeps()), keys.load(refs.value, kv_head))
         return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values)
 
-    rows = plan.tiles.queries
-    sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[program.batch, head]
+    rows = variant.tiles.queries
+    sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[instance.batch, head]
     initial = _Softmax(
         row_max=jnp.full(rows, jnp.maximum(sink, LOWEST), jnp.float32),
         weight_sum=jnp.full(rows, sink != -np.inf, jnp.float32),
         weighted_values=jnp.zeros((rows, tiles.padded(refs.value.shape[-1])), jnp.float32),
     )
-    state = program.walk(step, initial, head)
+    state = instance.walk(step, initial, head)
 
-    normaliser = keep_scale(plan.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
+    normaliser = keep_scale(variant.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
     queries.store(results.out, head, state.weighted_values * normaliser[:, None])
     if results.lse is not None:
-        index = (program.batch, queries.span, head)
+        index = (instance.batch, queries.span, head)
         store(results.lse, index, jnp.log(state.weight_sum), queries.in_bounds)
         store(results.row_max, index, state.row_max, queries.in_bounds)
 
@@ -56,6 +56,6 @@ def _kernel(plan: Plan, refs: Operands, range_table: Ref, results: Outputs) -> N
 def run(spec: Spec, operands: Operands) -> Outputs:
     batch_shape = operands.query.shape[:-3]
     flat = layout.prepare(spec, operands)
-    plan = Plan.of("forward", spec, flat, batch_shape)
-    outputs = plan.launch(_kernel, query_grid(plan, flat), Outputs.shapes(spec, flat), flat)
+    variant = Variant.of("forward", spec, flat, batch_shape)
+    outputs = variant.launch(_kernel, query_grid(variant, flat), Outputs.shapes(spec, flat), flat)
     return jax.tree.map(lambda x: x.reshape(*batch_shape, *x.shape[1:]), outputs)

@@ -50,8 +50,8 @@ def _mark_padding(segments: jax.Array, lengths: jax.Array | None, mark: int) -> 
 def prepare(spec: Spec, operands: Operands) -> Operands:
     """The operands as kernels take them.
 
-    Bias, mask and captured arrays keep their batch axes, which may broadcast. Offsets include `spec.offset`. Segment ids
-    include the lengths, and mark padding with -1 among queries and -2 among keys, so that comparing them settles both.
+    Bias, mask and captured arrays keep their batch axes, which may broadcast. Offsets include `spec.offset`. Segment
+    ids include the lengths, and mark padding with -1 among queries and -2 among keys, so comparing them settles both.
     """
     if operands.page_table is not None:
         assert spec.page_size is not None

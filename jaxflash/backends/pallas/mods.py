@@ -13,7 +13,7 @@ from jaxflash.core.expressions import Expression
 
 
 def evaluate(expression: Expression, captured: Sequence[Any], place: Sequence[Any], **inputs: Any) -> list[jax.Array]:
-    """Its results for the batch coordinates and the head in `place`. `captured` are references to whole arrays."""
+    """Its results for the batch coordinates and the head in `place`. `captured` are refs of whole arrays."""
 
     def lookup(array: int, index: jax.Array) -> jax.Array:
         ref = captured[array]

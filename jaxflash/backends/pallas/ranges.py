@@ -1,4 +1,4 @@
-"""Which tiles a program visits, and which of those need masks. Every kernel of both passes walks by these rules."""
+"""Which tiles an instance visits, and which of those need masks. Every kernel of both passes walks by these rules."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import triton
 
-from jaxflash.backends.pallas.program import Plan, Program, Ref, Tokens, all_of, load, outer_mask
+from jaxflash.backends.pallas.instance import Instance, Ref, Tokens, Variant, all_of, load, outer_mask
 from jaxflash.backends.pallas.ranges import Integer
 from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
@@ -22,8 +22,8 @@ LOG2_E = math.log2(math.e)
 LOWEST = np.finfo(np.float32).min
 
 
-def exp2(plan: Plan, x: jax.Array) -> jax.Array:
-    if not plan.target.is_nvidia:
+def exp2(variant: Variant, x: jax.Array) -> jax.Array:
+    if not variant.target.is_nvidia:
         return jnp.exp2(x)
     # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
     result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
@@ -32,13 +32,13 @@ def exp2(plan: Plan, x: jax.Array) -> jax.Array:
     )[0]
 
 
-def exp(plan: Plan, x: jax.Array) -> jax.Array:
-    return exp2(plan, x * LOG2_E)
+def exp(variant: Variant, x: jax.Array) -> jax.Array:
+    return exp2(variant, x * LOG2_E)
 
 
-def _rounded(plan: Plan, product: jax.Array) -> jax.Array:
+def _rounded(variant: Variant, product: jax.Array) -> jax.Array:
     # For NVIDIA GPUs, XLA never fuses a product with a sum.
-    return product if plan.target.is_nvidia else rounded(product)
+    return product if variant.target.is_nvidia else rounded(product)
 
 
 def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -47,24 +47,24 @@ def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a[:, None] * b).sum(axis=-1).sum(axis=-1)
 
 
-def matmul(plan: Plan, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
+def matmul(variant: Variant, a: jax.Array, b: jax.Array, transpose_b: bool = False) -> jax.Array:
     """`a @ b` or `a @ b.T` in float32, with `a` first rounded to the dtype of `b`."""
     a = a.astype(b.dtype)
-    if plan.target is Target.INTERPRETER and b.dtype == jnp.float32:
+    if variant.target is Target.INTERPRETER and b.dtype == jnp.float32:
         return _matmul_in_runs(a, b if transpose_b else b.T)
     precision: Any = lax.Precision.DEFAULT
-    if plan.target is Target.INTERPRETER:
+    if variant.target is Target.INTERPRETER:
         a, b, precision = a.astype(jnp.float32), b.astype(jnp.float32), lax.Precision.HIGHEST
     elif b.dtype == jnp.float32:
         presets = lax.DotAlgorithmPreset
-        precision = presets.BF16_BF16_F32_X6 if plan.spec.highest_precision else presets.BF16_BF16_F32_X3
+        precision = presets.BF16_BF16_F32_X6 if variant.spec.highest_precision else presets.BF16_BF16_F32_X3
     dimensions = (((1,), (int(transpose_b),)), ((), ()))
     return lax.dot_general(a, b, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
-def scale_of(program: Program, head: Integer) -> Any:
-    scale, traced = program.plan.spec.scale, program.refs.scale
-    return scale if traced is None else traced[program.batch, head] * scale
+def scale_of(instance: Instance, head: Integer) -> Any:
+    scale, traced = instance.variant.spec.scale, instance.refs.scale
+    return scale if traced is None else traced[instance.batch, head] * scale
 
 
 class Scores(NamedTuple):
@@ -78,7 +78,7 @@ class Scores(NamedTuple):
 class Block(NamedTuple):
     """Where a tile of queries meets a tile of keys, for one head. Only at an edge can positions hide a pair."""
 
-    program: Program
+    instance: Instance
     queries: Tokens
     keys: Tokens
     head: Integer
@@ -86,28 +86,28 @@ class Block(NamedTuple):
 
     def by_query(self, x: Any) -> Any:
         """Broadcasts one value per query against the scores. None stays None."""
-        return None if x is None else lax.expand_dims(x, [int(self.program.plan.holds_queries)])
+        return None if x is None else lax.expand_dims(x, [int(self.instance.variant.holds_queries)])
 
     def by_key(self, x: Any) -> Any:
-        return None if x is None else lax.expand_dims(x, [int(not self.program.plan.holds_queries)])
+        return None if x is None else lax.expand_dims(x, [int(not self.instance.variant.holds_queries)])
 
     def products(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
         """The dot product of each query's row with each key's, oriented like the scores."""
-        plan = self.program.plan
-        rows, columns = (per_query, per_key) if plan.holds_queries else (per_key, per_query)
-        return matmul(plan, rows, columns, transpose_b=True)
+        variant = self.instance.variant
+        rows, columns = (per_query, per_key) if variant.holds_queries else (per_key, per_query)
+        return matmul(variant, rows, columns, transpose_b=True)
 
     def _dots(self, query: jax.Array, key: jax.Array) -> jax.Array:
         """`products`, with the same bits in every kernel."""
-        plan = self.program.plan
-        if plan.holds_queries or query.dtype != jnp.float32:
+        variant = self.instance.variant
+        if variant.holds_queries or query.dtype != jnp.float32:
             return self.products(query, key)
         # A float32 product is a sum of several, whose order follows that of the operands.
-        return matmul(plan, query, key, transpose_b=True).T
+        return matmul(variant, query, key, transpose_b=True).T
 
     def _load_broadcast(self, ref: Ref) -> jax.Array:
         """This block of a bias or mask, without expanding the axes that broadcast."""
-        plan, coordinates = self.program.plan, self.program.coordinates(self.head)
+        variant, coordinates = self.instance.variant, self.instance.coordinates(self.head)
         leading = [0 if size == 1 else at for at, size in zip(coordinates, ref.shape[:-2], strict=True)]
         query_bounds, key_bounds = (self.queries.in_bounds, self.keys.in_bounds) if self.is_edge else (None, None)
         match ref.shape[-2:]:
@@ -118,14 +118,14 @@ class Block(NamedTuple):
             case (_, 1):
                 return self.by_query(load(ref, (*leading, self.queries.span, 0), query_bounds))
         block = load(ref, (*leading, self.queries.span, self.keys.span), outer_mask(query_bounds, key_bounds))
-        return block if plan.holds_queries else block.T
+        return block if variant.holds_queries else block.T
 
     def _evaluate(self, expression: Expression, **inputs: jax.Array) -> list[jax.Array]:
         row, column = self.by_query(self.queries.indices), self.by_key(self.keys.indices)
-        return self.program.evaluate(expression, self.head, row=row, column=column, **inputs)
+        return self.instance.evaluate(expression, self.head, row=row, column=column, **inputs)
 
     def _visible(self) -> jax.Array | None:
-        spec, mask, queries, keys = self.program.plan.spec, self.program.refs.mask, self.queries, self.keys
+        spec, mask, queries, keys = self.instance.variant.spec, self.instance.refs.mask, self.queries, self.keys
         conditions = [] if mask is None else [self._load_broadcast(mask).astype(bool)]
         if spec.mask_mod is not None:
             conditions += self._evaluate(spec.mask_mod.value)
@@ -141,38 +141,38 @@ class Block(NamedTuple):
         return all_of(*conditions)
 
     def scores(self, query: jax.Array, key: jax.Array) -> Scores:
-        program, refs, spec = self.program, self.program.refs, self.program.plan.spec
+        instance, refs, spec = self.instance, self.instance.refs, self.instance.variant.spec
         scores, cap_slope, mod_slope = self._dots(query, key), None, None
         if spec.softcap is not None:
-            squashed = jnp.tanh(scores * (scale_of(program, self.head) / spec.softcap))
+            squashed = jnp.tanh(scores * (scale_of(instance, self.head) / spec.softcap))
             scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
         else:
-            scores *= scale_of(program, self.head)
-        scores = _rounded(program.plan, scores)
+            scores *= scale_of(instance, self.head)
+        scores = _rounded(instance.variant, scores)
         if refs.bias is not None:
             scores += self._load_broadcast(refs.bias).astype(jnp.float32)
         if refs.alibi_slopes is not None:
             distance = jnp.abs(self.by_query(self.queries.positions) - self.by_key(self.keys.positions))
-            scores -= refs.alibi_slopes[program.batch, self.head] * distance.astype(jnp.float32)
+            scores -= refs.alibi_slopes[instance.batch, self.head] * distance.astype(jnp.float32)
         if spec.score_mod is not None:
-            if program.plan.kernel == "forward":
+            if instance.variant.kernel == "forward":
                 (modified,) = self._evaluate(spec.score_mod.value, score=scores)
             else:
                 derivatives = spec.score_mod.derivatives
                 modified, mod_slope = self._evaluate(derivatives.keeping(derivatives.results[:2]), score=scores)
-            scores = _rounded(program.plan, jnp.broadcast_to(modified, scores.shape))
+            scores = _rounded(instance.variant, jnp.broadcast_to(modified, scores.shape))
         if (visible := self._visible()) is not None:
             scores = jnp.where(visible, scores, np.float32(-np.inf))
         return Scores(scores, cap_slope, mod_slope)
 
     def keeps(self) -> jax.Array | None:
         """Which pairs survive dropout, or None without it."""
-        seeds = self.program.refs.dropout_seeds
+        seeds = self.instance.refs.dropout_seeds
         if seeds is None:
             return None
-        words = tuple(seeds[self.program.batch, self.head, word] for word in range(4))
+        words = tuple(seeds[self.instance.batch, self.head, word] for word in range(4))
         i, j = self.queries.indices.astype(jnp.uint32), self.keys.indices.astype(jnp.uint32)
-        return dropout.keeps(words, self.by_query(i), self.by_key(j), self.program.plan.spec.dropout_rate)
+        return dropout.keeps(words, self.by_query(i), self.by_key(j), self.instance.variant.spec.dropout_rate)
 
 
 def drop(x: jax.Array, keeps: jax.Array | None) -> jax.Array:

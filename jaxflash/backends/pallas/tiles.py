@@ -14,7 +14,7 @@ LARGEST = 256
 
 
 class Tiles(NamedTuple):
-    """A program of `forward` or `dq` holds a tile of queries and walks over keys; `dkv` and `dbias` do the reverse."""
+    """An instance of `forward` or `dq` holds queries and walks over keys; `dkv` and `dbias` do the reverse."""
 
     queries: int
     keys: int
@@ -87,6 +87,6 @@ def choose(target: Target, kernel: Kernel, operands: Operands) -> Tiles:
     return Tiles(queries, keys, min(tiles.warps, 4) if is_cut else tiles.warps, tiles.stages)
 
 
-def programs_to_fill(target: Target) -> int:
-    """About how many programs of unequal length keep a whole GPU busy."""
+def instances_to_fill(target: Target) -> int:
+    """About how many instances of unequal length keep a whole GPU busy."""
     return 8 if target is Target.INTERPRETER else 1024

@@ -1,4 +1,4 @@
-"""What every kernel shares: its launch, and one program's view of the arrays."""
+"""What every kernel shares: its launch, and the view of the arrays from one instance, a point of its grid."""
 
 import warnings
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from jaxflash.backends.pallas.tiles import Kernel, Tiles, choose, padded
 from jaxflash.core.expressions import Expression
 from jaxflash.core.spec import Operands, Spec
 
-Ref = Any  # a Pallas reference to a whole array
+Ref = Any  # a Pallas ref of a whole array
 Span = pl.Slice | slice
 
 
@@ -86,7 +86,7 @@ class Tokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Variant:
     """All that a kernel is specialised on, beyond its arrays' shapes."""
 
     spec: Spec
@@ -96,19 +96,19 @@ class Plan:
     batch_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Plan":
+    def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Variant":
         target = detect(spec.platform)
         return cls(spec, target, kernel, choose(target, kernel, operands), batch_shape)
 
     @property
     def holds_queries(self) -> bool:
-        """Whether a program holds queries and walks over keys. The side that it holds gives the rows of its scores."""
+        """Whether an instance holds queries and walks over keys. The side that it holds is the rows of its scores."""
         return self.kernel in ("forward", "dq")
 
     def launch(
         self, body: Callable[..., None], grid: tuple[int, ...], results: Any, operands: Operands, *more: Any
     ) -> Any:
-        """Runs `body(plan, operands, range_table, *more, results)` on references, once for each point of the grid."""
+        """Runs `body(variant, operands, range_table, *more, results)` on refs, once for each point of the grid."""
         if self.target is not Target.INTERPRETER:
             # Callers cannot act on this warning. JAX gives it once this function has returned, so no scope can hold it.
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
@@ -124,29 +124,31 @@ class Plan:
         return values
 
 
-def query_grid(plan: Plan, operands: Operands) -> tuple[int, int, int]:
-    """A program for each head, tile of queries and batch entry. `query_program` finds its place there."""
+def query_grid(variant: Variant, operands: Operands) -> tuple[int, int, int]:
+    """An instance for each head, tile of queries and batch entry. `query_instance` finds its place there."""
     batch, queries, heads, _ = operands.query.shape
-    return heads, pl.cdiv(queries, plan.tiles.queries), batch
+    return heads, pl.cdiv(queries, variant.tiles.queries), batch
 
 
-def spread_heads(program: Integer, kv_heads: int, per_kv_head: int) -> tuple[Integer, Integer]:
-    """The KV head of a program, and its number among `kv_heads * per_kv_head`.
+def spread_heads(instance: Integer, kv_heads: int, per_kv_head: int) -> tuple[Integer, Integer]:
+    """The KV head of an instance, and its number among `kv_heads * per_kv_head`.
 
-    AMD deals consecutive programs to eight dies, each with its own cache: this order keeps a KV head on few of them.
+    AMD deals consecutive instances to eight dies, each with its own cache: this order keeps a KV head on few of them.
     """
-    member, kv_head = divide(program, kv_heads)
+    member, kv_head = divide(instance, kv_heads)
     return kv_head, kv_head * per_kv_head + member
 
 
-class Program:
-    """One program's batch entry, the tile that it holds, and its walk over the tiles opposite."""
+class Instance:
+    """One instance's batch entry, the tile that it holds, and its walk over the tiles opposite."""
 
-    def __init__(self, plan: Plan, refs: Operands, range_table: Ref | None, batch: Integer, tile: Integer) -> None:
-        self.plan, self.refs, self.batch, self._tile = plan, refs, batch, tile
+    def __init__(
+        self, variant: Variant, refs: Operands, range_table: Ref | None, batch: Integer, tile: Integer
+    ) -> None:
+        self.variant, self.refs, self.batch, self._tile = variant, refs, batch, tile
         self._query_length = self._length(refs.query, refs.query_lengths)
         self._key_length = self._length(refs.key, refs.key_lengths)
-        self.held = self.queries(tile) if plan.holds_queries else self.keys(tile)
+        self.held = self.queries(tile) if variant.holds_queries else self.keys(tile)
         if range_table is None:
             self.range = self._band_range(tile)
         else:
@@ -158,13 +160,13 @@ class Program:
     def _offset(self, span: Span | None = None) -> Integer:
         offsets = self.refs.offsets
         if offsets is None:
-            return np.int32(self.plan.spec.offset)
+            return np.int32(self.variant.spec.offset)
         return offsets[self.batch, 0 if offsets.shape[1] == 1 else span]
 
     def _band_range(self, tile: Integer) -> ranges.Range:
-        spec, sizes, offset = self.plan.spec, self.plan.tiles, self._offset()
+        spec, sizes, offset = self.variant.spec, self.variant.tiles, self._offset()
         queries, keys = (sizes.queries, self._query_length), (sizes.keys, self._key_length)
-        if self.plan.holds_queries:
+        if self.variant.holds_queries:
             held, other, before, after = queries, keys, spec.left, spec.right
         else:
             held, other, before, after, offset = keys, queries, spec.right, spec.left, -offset
@@ -189,28 +191,28 @@ class Program:
     def queries(self, tile: Integer, is_edge: bool = True) -> Tokens:
         refs = self.refs
         tokens = self._tokens(
-            tile, self.plan.tiles.queries, refs.query, refs.query_lengths, refs.query_segments, is_edge
+            tile, self.variant.tiles.queries, refs.query, refs.query_lengths, refs.query_segments, is_edge
         )
         return tokens._replace(positions=tokens.indices + self._offset(tokens.span))
 
     def keys(self, tile: Integer, is_edge: bool = True) -> Tokens:
         refs = self.refs
-        return self._tokens(tile, self.plan.tiles.keys, refs.key, refs.key_lengths, refs.key_segments, is_edge)
+        return self._tokens(tile, self.variant.tiles.keys, refs.key, refs.key_lengths, refs.key_segments, is_edge)
 
     def coordinates(self, head: Integer) -> list[Integer]:
         """Along each batch axis of the call, and along the heads."""
-        return [*ranges.coordinates(self.batch, self.plan.batch_shape), head]
+        return [*ranges.coordinates(self.batch, self.variant.batch_shape), head]
 
     def evaluate(self, expression: Expression, head: Integer, **inputs: Any) -> list[jax.Array]:
         return mods.evaluate(expression, self.refs.captured, self.coordinates(head), **inputs)
 
     def _may_see(self, bounds: Expression, tile: Integer, head: Integer) -> jax.Array:
         """Whether `mask_mod` may show any pair of the held tile and this one opposite."""
-        query_tile, key_tile = (self._tile, tile) if self.plan.holds_queries else (tile, self._tile)
+        query_tile, key_tile = (self._tile, tile) if self.variant.holds_queries else (tile, self._tile)
         inputs = {}
         for name, number, size, array in (
-            ("row", query_tile, self.plan.tiles.queries, self.refs.query),
-            ("column", key_tile, self.plan.tiles.keys, self.refs.key),
+            ("row", query_tile, self.variant.tiles.queries, self.refs.query),
+            ("column", key_tile, self.variant.tiles.keys, self.refs.key),
         ):
             inputs[name] = number * size
             inputs[f"last_{name}"] = lax.min(number * size + (size - 1), np.int32(array.shape[1] - 1))
@@ -220,8 +222,8 @@ class Program:
         self, step: Callable[[Tokens, bool, Integer, Carry], Carry], carry: Carry, first_head: Integer, repeats: int = 1
     ) -> Carry:
         """Folds `step(tokens, is_edge, head, carry)` over the visible tiles opposite, each for `repeats` heads."""
-        spec, refs, sizes = self.plan.spec, self.refs, self.plan.tiles
-        opposite = self.keys if self.plan.holds_queries else self.queries
+        spec, refs, sizes = self.variant.spec, self.refs, self.variant.tiles
+        opposite = self.keys if self.variant.holds_queries else self.queries
 
         def visit(is_edge: bool, tile: Integer, repeat: Integer, carry: Carry) -> Carry:
             head = first_head + repeat
@@ -242,10 +244,10 @@ class Program:
         return carry
 
 
-def query_program(plan: Plan, refs: Operands, range_table: Ref | None) -> tuple[Program, Integer, Integer]:
-    """This program of a `query_grid`, with its KV head and its query head."""
-    heads, tile_count, _ = query_grid(plan, refs)
+def query_instance(variant: Variant, refs: Operands, range_table: Ref | None) -> tuple[Instance, Integer, Integer]:
+    """This instance of a `query_grid`, with its KV head and its query head."""
+    heads, tile_count, _ = query_grid(variant, refs)
     kv_heads = refs.key.shape[2]
     # Under a causal mask the last queries have the most work, so they start first.
-    program = Program(plan, refs, range_table, pl.program_id(2), tile_count - 1 - pl.program_id(1))
-    return program, *spread_heads(pl.program_id(0), kv_heads, heads // kv_heads)
+    instance = Instance(variant, refs, range_table, pl.program_id(2), tile_count - 1 - pl.program_id(1))
+    return instance, *spread_heads(pl.program_id(0), kv_heads, heads // kv_heads)
