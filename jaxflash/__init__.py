@@ -1,5 +1,6 @@
 """Flash attention for JAX."""
 
+from jaxflash import masks, scores
 from jaxflash.api import attention, attention_varlen, paged_attention
 from jaxflash.backends.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
@@ -17,9 +18,11 @@ __all__ = [
     "export_checks",
     "from_zigzag",
     "load_kernels",
+    "masks",
     "merge",
     "paged_attention",
     "remat_policy",
     "ring_attention",
+    "scores",
     "to_zigzag",
 ]

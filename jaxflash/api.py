@@ -1,12 +1,12 @@
 """The public attention functions. Each sorts its arguments, and leaves the rest to a jitted function."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxflash.arguments import canonical, parsing, varlen
+from jaxflash.arguments import canonical, functions, parsing, varlen
 from jaxflash.arguments.options import Options
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core.spec import Operands, Spec
@@ -36,6 +36,8 @@ def attention(
     query_offset: ArrayLike = 0,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
@@ -45,7 +47,7 @@ def attention(
 
     Query i sits at position `p = i + query_offset`, plus `kv_length - query_length` with `align="bottom_right"`:
 
-        score = softcap * tanh(scale * q.k / softcap) + bias - alibi_slope * abs(p - j)
+        score = score_mod(softcap * tanh(scale * q.k / softcap) + bias - alibi_slope * abs(p - j), batch, head, p, j)
         L     = log(exp(sink) + sum over visible j of exp(score))
         out   = sum over visible j of dropout(exp(score - L)) * v
 
@@ -73,6 +75,10 @@ def attention(
         query_offset: an int, or ints `[...]`; may be negative.
         softcap: a positive bound on scores.
         alibi_slopes: floats that broadcast to `[..., N]`. Not differentiable.
+        score_mod: `f(score, batch, head, p, j)` on scalars gives the new score; -inf hides a key. It is compiled into
+            the kernel, and gradients reach the arrays that it closes over. `jaxflash.scores` has ready ones.
+        mask_mod: `f(batch, head, p, j)` on scalars gives a bool; false hides a key. Tiles that it hides are skipped.
+            `jaxflash.masks` has ready ones.
         dropout_rate: the share of probabilities to drop, from 0 to below 1.
         dropout_rng: one key, from which each batch entry and head gets its own seed, or an array of keys that
             broadcasts to `[..., N]`.
@@ -101,6 +107,8 @@ def attention(
         query_offset=query_offset,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         precision=precision,
@@ -125,6 +133,8 @@ def attention_varlen(
     align: Align = "top_left",
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
@@ -157,6 +167,8 @@ def attention_varlen(
         align=align,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         precision=precision,
@@ -185,6 +197,8 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
     precision: jax.lax.PrecisionLike = None,
 ) -> Any:
     """Attention over a paged KV cache, aligned bottom-right and forward only. The options are those of `attention`.
@@ -216,22 +230,24 @@ def paged_attention(
         sinks=sinks,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         precision=precision,
     )
     return _paged_attention(options, arrays, parsing.indices("page_table", page_table))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functions.jit_without_functions()
 def _attention(options: Options, arrays: Arrays) -> Any:
     return _attend(arrays.query, *canonical.dense(options, arrays))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functions.jit_without_functions()
 def _attention_varlen(options: Options, arrays: Arrays, cu_seqlens_q: jax.Array, cu_seqlens_k: jax.Array | None) -> Any:
     return _attend(arrays.query, *varlen.packed(options, arrays, cu_seqlens_q, cu_seqlens_k))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functions.jit_without_functions()
 def _paged_attention(options: Options, arrays: Arrays, page_table: jax.Array) -> Any:
     return _attend(arrays.query, *canonical.paged(options, arrays, page_table))
 

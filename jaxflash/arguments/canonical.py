@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxflash.arguments import functions
 from jaxflash.arguments.options import Options, clamp_offset, describe
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks
 from jaxflash.core.checks import Shape
-from jaxflash.core.spec import MAX_OFFSET, MAX_TOKENS, Operands, Spec, wide_dtype
+from jaxflash.core.spec import MAX_OFFSET, MAX_TOKENS, Operands, Spec, total_offsets, wide_dtype
 
 _INT32 = np.iinfo(np.int32)
 
@@ -24,7 +25,9 @@ def dense(options: Options, arrays: Arrays) -> tuple[Spec, Operands]:
     query, key, value = arrays[:3]
     checks.main_arrays(query, key, value)
     spec, operands = _prepare(options, arrays, key.shape[-3])
-    return spec, jax.tree.map(lambda array: array[None], operands) if query.ndim == 3 else operands
+    if query.ndim == 3:
+        operands = jax.tree.map(lambda array: array[None], operands)
+    return _with_functions(options, spec, operands, key.shape[-3])
 
 
 def paged(options: Options, arrays: Arrays, page_table: jax.Array) -> tuple[Spec, Operands]:
@@ -46,8 +49,10 @@ def paged(options: Options, arrays: Arrays, page_table: jax.Array) -> tuple[Spec
     spec, operands = _prepare(options, arrays, keys, page_size)
     key, value = (jnp.expand_dims(jax.lax.collapse(pages, 0, 2), range(len(batch))) for pages in arrays[1:3])
     operands = operands._replace(key=key, value=value, page_table=int32(page_table))
-    operands = constant(operands, "paged_attention is forward only: it cannot be differentiated")
-    return spec, operands if batch else jax.tree.map(lambda array: array[None], operands)
+    if not batch:
+        operands = jax.tree.map(lambda array: array[None], operands)
+    spec, operands = _with_functions(options, spec, operands, keys)
+    return spec, constant(operands, "paged_attention is forward only: it cannot be differentiated")
 
 
 def with_dropout_origin(operands: Operands, first_query: ArrayLike, first_key: ArrayLike) -> Operands:
@@ -119,9 +124,19 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
         residuals=options.return_residual,
         finite_residuals=options.finite_residuals,
     )
-    if not uses_positions(spec, operands):
+    if not uses_positions(spec, operands) and not options.has_functions:
         return spec, operands
     return dataclasses.replace(spec, offset=offset), operands._replace(offsets=offsets)
+
+
+def _with_functions(options: Options, spec: Spec, operands: Operands, keys: int) -> tuple[Spec, Operands]:
+    if not options.has_functions:
+        return spec, operands
+    *batch, queries, heads, _ = operands.query.shape
+    shift = spec.offset if operands.offsets is None else total_offsets(spec, operands.offsets)
+    if not uses_positions(spec, operands):  # the expressions hold their own
+        spec, operands = dataclasses.replace(spec, offset=0), operands._replace(offsets=None)
+    return functions.attach(options, spec, operands, functions.Frame(tuple(batch), heads, queries, keys, shift))
 
 
 def _offsets(options: Options, operands: Operands, traced: jax.Array | None, keys: int) -> tuple[int, jax.Array | None]:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +46,15 @@ class Options(NamedTuple):
     implementation: str | None
     return_residual: bool
     finite_residuals: bool
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+
+    @property
+    def has_functions(self) -> bool:
+        return self.score_mod is not None or self.mask_mod is not None
+
+    def without_functions(self) -> "Options":
+        return self._replace(score_mod=None, mask_mod=None)
 
 
 def describe(value: Any) -> str:
@@ -77,6 +87,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a Python bool, but got {describe(value)}")
     return bool(value)
+
+
+def function(name: str, value: Any) -> Callable[..., Any] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, but got {describe(value)}")
+    return value
 
 
 def static_scale(scale: Any) -> float | None:

@@ -50,6 +50,8 @@ def parse(
     query_offset: Any = 0,
     softcap: Any = None,
     alibi_slopes: Any = None,
+    score_mod: Any = None,
+    mask_mod: Any = None,
     dropout_rate: Any = 0.0,
     dropout_rng: Any = None,
     precision: Any = None,
@@ -72,6 +74,8 @@ def parse(
         implementation=options.implementation(implementation),
         return_residual=options.flag("return_residual", return_residual),
         finite_residuals=jax.config.jax_debug_infs,  # type: ignore[attr-defined]
+        score_mod=options.function("score_mod", score_mod),
+        mask_mod=options.function("mask_mod", mask_mod),
     )
     if static.scale is None and options.is_real(scale):
         scale = float(scale)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments import canonical
+from jaxflash.arguments import canonical, functions
 from jaxflash.arguments.options import Options
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks
@@ -19,7 +19,7 @@ def packed(
     """A call of `attention_varlen`, as a batch of one."""
     for name in ("query", "key", "value"):
         checks.rank(name, getattr(arrays, name), 3, "[tokens, heads, head size]")
-    spec, call = canonical.dense(options._replace(bottom_right=False), arrays)
+    spec, call = canonical.dense(options.without_functions()._replace(bottom_right=False), arrays)
     queries, keys = arrays.query.shape[0], arrays.key.shape[0]
 
     query_bounds = key_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, queries)
@@ -35,13 +35,22 @@ def packed(
             offsets = jnp.take(key_bounds - query_bounds, boundary, mode="clip")[None]
     elif queries != keys:
         raise ValueError(f"cu_seqlens_k must be given for {queries} queries and {keys} keys, but got None")
-    return spec, call._replace(
+    call = call._replace(
         query_lengths=query_bounds[-1:],
         key_lengths=key_bounds[-1:],
         offsets=offsets,
         query_segments=query_ids[None],
         key_segments=key_ids[None],
     )
+    if not options.has_functions:
+        return spec, call
+    query_shifts = -query_bounds[:-1] + (jnp.diff(key_bounds - query_bounds) if options.bottom_right else 0)
+    sequences = [jnp.clip(ids, 0, max(query_bounds.size - 2, 0))[None] for ids in (query_ids, key_ids)]
+    shifts = [jnp.append(shift, 0)[ids] for shift, ids in zip((query_shifts, -key_bounds[:-1]), sequences, strict=True)]
+    frame = functions.Frame(
+        (1,), arrays.query.shape[1], queries, keys, shifts[0], shifts[1], sequences[0], sequences[1]
+    )
+    return functions.attach(options, spec, call, frame)
 
 
 def _boundaries(name: str, cu_seqlens: jax.Array, tokens: int) -> jax.Array:

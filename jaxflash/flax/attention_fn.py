@@ -92,7 +92,7 @@ def _is_decode_step(query: jax.Array, key: jax.Array, options: dict[str, Any]) -
 
 
 def _refuse_options_that_need_a_position(options: dict[str, Any]) -> None:
-    for name in ("local_window_size", "alibi_slopes"):
+    for name in ("local_window_size", "alibi_slopes", "score_mod", "mask_mod"):
         if options.get(name) is not None:
             raise ValueError(
                 f"{name} needs the query's position, which Flax's own decode step does not pass on; "

@@ -21,6 +21,8 @@ _CONSTRUCTOR_OPTIONS = (
     "align",
     "softcap",
     "alibi_slopes",
+    "score_mod",
+    "mask_mod",
     "implementation",
     "reproducible",
 )

@@ -25,7 +25,8 @@ class MultiHeadAttention(linen.MultiHeadDotProductAttention):
         sinks_init: Its initializer.
         position_encoding: Applied to queries and keys before the cache, as `f(x, positions)` with x
             `[..., T, heads, D]` and integer positions that broadcast to `[..., T]`. Rotary embeddings go here.
-        scale, is_causal, local_window_size, align, softcap, alibi_slopes, implementation, reproducible:
+        scale, is_causal, local_window_size, align, softcap, alibi_slopes, score_mod, mask_mod, implementation,
+        reproducible:
             As in `jaxflash.attention`.
     """
 
@@ -42,6 +43,8 @@ class MultiHeadAttention(linen.MultiHeadDotProductAttention):
     alibi_slopes: Sequence[float] | None = None
     implementation: str | None = None
     reproducible: bool = False
+    score_mod: Callable[..., jax.Array] | None = None
+    mask_mod: Callable[..., jax.Array] | None = None
 
     @linen.compact
     def __call__(  # type: ignore[override]

@@ -21,7 +21,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         sinks_init: Its initializer.
         position_encoding: Applied to queries and keys before the cache, as `f(x, positions)` with x
             `[..., T, heads, D]` and integer positions that broadcast to `[..., T]`. Rotary embeddings go here.
-        scale, is_causal, local_window_size, align, softcap, alibi_slopes, implementation, reproducible:
+        scale, is_causal, local_window_size, align, softcap, alibi_slopes, score_mod, mask_mod, implementation,
+        reproducible:
             As in `jaxflash.attention`.
     """
 
@@ -39,6 +40,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         align: str | None = None,
         softcap: float | None = None,
         alibi_slopes: Sequence[float] | None = None,
+        score_mod: Callable[..., jax.Array] | None = None,
+        mask_mod: Callable[..., jax.Array] | None = None,
         implementation: str | None = None,
         reproducible: bool = False,
         **kwargs: Any,
@@ -53,6 +56,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.softcap = softcap
         # A tuple is static, so the slopes stay out of checkpoints and gradients.
         self.alibi_slopes = None if alibi_slopes is None else tuple(map(float, alibi_slopes))
+        self.score_mod = score_mod
+        self.mask_mod = mask_mod
         self.implementation = implementation
         self.reproducible = reproducible
 

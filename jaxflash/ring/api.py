@@ -1,6 +1,5 @@
 """The public function, and the checks of its arguments."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxflash.arguments import canonical, parsing
+from jaxflash.arguments import canonical, functions, parsing
 from jaxflash.arguments.options import Options, describe
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks, meshes
@@ -17,6 +16,7 @@ from jaxflash.ring import rotation
 from jaxflash.ring.schedule import Ring, ring_size
 
 _CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
+_rotate = jax.jit(rotation.attend, static_argnums=(0, 1), inline=True)  # for a call with `score_mod` or `mask_mod`
 
 
 def ring_attention(
@@ -40,7 +40,7 @@ def ring_attention(
         layout: "contiguous", or "zigzag" for tokens that went through `to_zigzag`, which balances causal work.
         **options: those of `attention` but `bias`, `mask`, `align` and `query_offset`. Positions and lengths count
             in the whole sequence, and `segment_ids` are split like the tokens. The rest are the same on all devices
-            of the ring, `dropout_rng` included.
+            of the ring, `dropout_rng` and what `score_mod` and `mask_mod` close over included.
 
     Returns:
         This device's shard of `out` `[..., T, N, Dv]`, or of `(out, L)` with L float32 `[..., T, N]`.
@@ -54,13 +54,13 @@ def ring_attention(
     return _ring_attention(*parsing.parse(query, key, value, **options), axis_name, _CHUNKS_PER_DEVICE[layout])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+@functions.jit_without_functions(2, 3)
 def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunks: int) -> Any:
     for ids in arrays.segment_ids or ():
         # `attention` renumbers wider ids, which devices could not do alike.
         if np.issubdtype(ids.dtype, np.integer) and not np.can_cast(ids.dtype, np.int32):
             raise TypeError(f"segment_ids must fit int32 in ring_attention, but got {describe(ids)}")
-    spec, call = canonical.dense(options, arrays)
+    spec, call = canonical.dense(options.without_functions(), arrays)
     devices = ring_size(axis_name)
     queries, keys = call.query.shape[-3], call.key.shape[-3]
     for name, tokens in (("query", queries), ("key", keys)):
@@ -68,9 +68,13 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
         if tokens % chunks:
             raise ValueError(f"layout='zigzag' needs an even number of tokens on each device, but {name} has {tokens}")
     ring = Ring(axis_name, devices, chunks, queries // chunks, keys // chunks, spec.left, spec.right)
+    frame = functions.Frame(
+        call.query.shape[:-3], call.query.shape[-2], devices * queries, devices * keys, has_blocks=True
+    )
+    spec, call = functions.attach(options, spec, call, frame)
 
     # Outside the custom rule, so that autodiff sums the gradients of what the devices share.
     call, _ = meshes.vary_alike((call, jax.lax.axis_index(axis_name)))
-    result = rotation.attend(ring, spec, call)
+    result = _rotate(ring, spec, call)
     out, lse = jax.tree.map(lambda array: array[0], result) if arrays.query.ndim == 3 else result
     return (out, lse) if options.return_residual else out

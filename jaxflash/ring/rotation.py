@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxflash.arguments import functions
 from jaxflash.arguments.canonical import uses_positions, with_dropout_origin
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
 from jaxflash.merging import merge
@@ -83,14 +84,19 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
     # With the output and L of the whole row, the gradients of each block of keys simply add up.
     rows = _split(ring, (outputs, Cotangents(*cotangents)), operands)
 
-    def kernel(pair: Pair, spec: Spec, call: Operands) -> Gradients:
+    arrays = spec.score_mod.arrays if spec.score_mod else ()
+    moving = tuple(number in arrays for number in range(len(operands.captured))) if arrays else ()
+
+    def wanted(call: Operands) -> Wanted:
         # The primitive drops whichever of these nothing reads.
-        wanted = Wanted(sinks=call.sinks is not None, scale=call.scale is not None)
+        return Wanted(sinks=call.sinks is not None, scale=call.scale is not None, captured=moving)
+
+    def kernel(pair: Pair, spec: Spec, call: Operands) -> Gradients:
         row_outputs, row_cotangents = rows[pair.query]
-        return primitives.backward(spec, call, row_outputs, row_cotangents, wanted)
+        return primitives.backward(spec, call, row_outputs, row_cotangents, wanted(call))
 
     def nothing(call: Operands) -> Gradients:
-        return jax.tree.map(jnp.zeros_like, Gradients(*(getattr(call, name) for name in Gradients._fields)))
+        return jax.tree.map(jnp.zeros_like, wanted(call).select(call))
 
     def visit(totals: list[Gradients], keys: list[_Keys], hop: Index, hops: range) -> list[Gradients]:
         # The keys' gradients follow one step behind them, and arrive while the kernel runs.
@@ -98,7 +104,7 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
         for pair in _pairs(ring, hops):
             call = queries[pair.query]._replace(**keys[pair.key]._asdict())
             part = _run(ring, spec, call, pair, hop, hops, functools.partial(kernel, pair), nothing)
-            totals[pair.query] = _add(totals[pair.query], part, ("query", "sinks", "scale"))
+            totals[pair.query] = _add(totals[pair.query], part, ("query", "sinks", "scale", "captured"))
             totals[pair.key] = _add(totals[pair.key], part, ("key", "value"))
         return totals
 
@@ -106,9 +112,12 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
     for hops in ring.sweeps():
         totals = _shift_key_gradients(ring, ring.sweep(hops, own_keys, visit, totals), -hops[-1])
     per_token = _join([(total.query, total.key, total.value) for total in totals], operands)
-    sinks, scale = jax.tree.map(lambda *parts: sum(parts), *((total.sinks, total.scale) for total in totals))
+    shared = ((total.sinks, total.scale, total.captured) for total in totals)
+    sinks, scale, captured = jax.tree.map(lambda *parts: sum(parts), *shared)
     query, key, value = (array.astype(operands.query.dtype) for array in per_token)
-    return (Operands(query, key, value, sinks=sinks, scale=scale),)
+    return (
+        Operands(query, key, value, sinks=sinks, scale=scale, captured=captured or (None,) * len(operands.captured)),
+    )
 
 
 attend.defvjp(_forward, _backward)
@@ -142,6 +151,7 @@ def _run(
         query_lengths=None if call.query_lengths is None else jnp.maximum(call.query_lengths, 0) - first_query,
         key_lengths=None if call.key_lengths is None else jnp.maximum(call.key_lengths, 0) - first_key,
     )
+    call = functions.with_origin(call, first_query, first_key)
     if uses_positions(spec, call) and np.any(np.subtract(*ring.starts(pair, *ring.cases(hops)))):
         call = call._replace(offsets=jnp.broadcast_to(first_query - first_key, (*call.query.shape[:-3], 1)))
     if _counts_sinks(pair, hops) or np.all(ring.sees(pair, *ring.cases(hops))):
@@ -157,8 +167,9 @@ def _shift_key_gradients(ring: Ring, totals: list[Gradients], hops: int) -> list
 def _add(total: Gradients, part: Gradients, names: tuple[str, ...]) -> Gradients:
     for name in names:
         old, new = getattr(total, name), getattr(part, name)
-        if new is not None:
-            total = total._replace(**{name: new.astype(wide_dtype(new.dtype)) if old is None else old + new})
+        if jax.tree.leaves(new):
+            new = jax.tree.map(lambda array: array.astype(wide_dtype(array.dtype)), new)
+            total = total._replace(**{name: jax.tree.map(jnp.add, old, new) if jax.tree.leaves(old) else new})
     return total
 
 

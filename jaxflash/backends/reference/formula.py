@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.core import dropout
+from jaxflash.core import dropout, expressions
 from jaxflash.core.rounding import rounded
 from jaxflash.core.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
 
@@ -63,6 +63,9 @@ def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Arr
         scores += operands.bias.astype(dtype)
     if operands.alibi_slopes is not None:
         scores -= operands.alibi_slopes[..., None, None] * jnp.abs(distance).astype(dtype)
+    if spec.score_mod is not None:
+        pairs = block.indices(*scores.shape[-2:])
+        scores = rounded(expressions.scores_of_block(spec.score_mod, operands.captured, scores, visible, *pairs))
     sinks = jnp.full(scores.shape[:-2], -jnp.inf, dtype) if operands.sinks is None else operands.sinks
     return jnp.where(visible, scores, -jnp.inf), value, sinks[..., None]
 
@@ -106,6 +109,8 @@ def geometry(spec: Spec, operands: Operands, keys: int, block: Block = WHOLE) ->
         visible &= (ids == operands.key_segments[..., None, None, :]) & (ids >= 0)
     if operands.mask is not None:
         visible &= operands.mask
+    if spec.mask_mod is not None:
+        visible &= expressions.mask_of_block(spec.mask_mod, operands.captured, i, j, wide_dtype(operands.query.dtype))
     return distance, visible
 
 

@@ -2,7 +2,7 @@
 
 An expression knows a pair by its `row` and `column`: the query's and the key's index in the call's own arrays. Offsets,
 packing and the ring are part of the expression, and so are the batch entry and the head, which reach it through
-lookups. A backend may evaluate it on any pair, even one beyond the arrays: no operation can fail.
+lookups. A backend may evaluate it on any pair from 0 to `MAX_INDEX`, even beyond the arrays: no operation can fail.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 # Floats are float32, or float64 in a float64 call. Ints are int32, and wrap around.
 Type = Literal["float", "int", "bool"]
 
+MAX_INDEX = 2**29
 MAX_OPERATIONS = 512  # of one function, without its derivatives or bounds
-MAX_CAPTURED = 32  # arrays of one call
 
 # The number of operands of each operation. But for a select's condition, an operation's operands have one type.
 OPERATIONS = {

@@ -1,0 +1,141 @@
+"""Has XLA compute, outside the kernel, what depends on one token or on `key - query` alone."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.arguments.functions import translation
+from jaxflash.arguments.functions.graph import ARGUMENTS, INDICES, TOKENS, Value
+from jaxflash.core.expressions.nodes import in_order
+
+# Their derivatives are never NaN.
+_LINEAR = ("add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "reshape", "concatenate")
+_LINEAR_TOO = ("gather", "dynamic_slice", "slice", "squeeze", "reduce_sum")
+
+
+class Frame(NamedTuple):
+    """How a call's rows and columns map to the batch entries and positions that the functions get."""
+
+    batch: tuple[int, ...]
+    heads: int
+    queries: int
+    keys: int
+    # What a token's position is more than its index: an int, or int32 `[*b, 1]` or `[*b, tokens]`.
+    query_shift: int | jax.Array = 0
+    key_shift: int | jax.Array = 0
+    # Where sequences are packed: each token's sequence `[1, tokens]`, which stands for `batch`. Keys need none.
+    query_sequences: jax.Array | None = None
+    key_sequences: jax.Array | None = None
+    # Whether the call will be run in blocks, as in a ring. The first captured array is then `[*1, 1, 2]`, and must
+    # be set to each block's first row and column.
+    has_blocks: bool = False
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether `key - query` is `column - row` plus a number for each batch entry."""
+        shifts = (self.query_shift, self.key_shift)
+        return all(isinstance(shift, int) or shift.shape[-1] == 1 for shift in shifts)
+
+    @property
+    def longest(self) -> int:
+        return max(self.queries, self.keys)
+
+    def side(self, value: Value) -> str | None:
+        """What a value is computed for each of: "query", "key", "diagonal" or "head". None if it cannot be hoisted."""
+        tokens = value.depends & TOKENS
+        if "score" in value.depends or len(tokens) > 1:
+            return None
+        side = next(iter(tokens), "head")
+        if self.query_sequences is None or "batch" not in value.depends:
+            return side
+        if side == "key":
+            return None if self.key_sequences is None else side
+        return None if side == "diagonal" else "query"
+
+    def count(self, side: str) -> int:
+        diagonals = self.queries + self.keys - 1 if self.is_regular else 2 * self.longest
+        return max(1, {"query": self.queries, "key": self.keys, "diagonal": diagonals, "head": 1}[side])
+
+
+def compute(value: Value, frame: Frame) -> jax.Array:
+    """A value for each batch entry, head and entry of its side: `[*b, n, count, *value.shape]`."""
+    side = frame.side(value)
+    assert side is not None
+    indices = _indices(frame, side)
+    needed = value.depends - {"diagonal"} | ({"key"} if side == "diagonal" else set())
+    # Each index has the axes [*b, n, count], of which those of size 1 are not mapped.
+    rank = len(frame.batch) + 2
+    arrays = [indices[name] if name in needed else jnp.zeros((1,) * rank, jnp.int32) for name in INDICES]
+    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
+    function: Any = functools.partial(_evaluate, value)
+    for axis in reversed(range(rank)):
+        if shape[axis] != 1:
+            function = jax.vmap(function, tuple(None if array.shape[axis] == 1 else 0 for array in arrays))
+    return jnp.asarray(function(*map(jnp.squeeze, arrays))).reshape(*shape, *value.shape)
+
+
+def _indices(frame: Frame, side: str) -> dict[str, jax.Array]:
+    def spread(array: int | jax.Array) -> Any:
+        return array if isinstance(array, int) else array[..., None, :]
+
+    ones = (1,) * len(frame.batch)
+    tokens = jnp.arange(frame.count(side), dtype=jnp.int32).reshape(*ones, 1, -1)
+    indices = {
+        "batch": jnp.arange(math.prod(frame.batch), dtype=jnp.int32).reshape(*frame.batch, 1, 1),
+        "head": jnp.arange(frame.heads, dtype=jnp.int32).reshape(*ones, frame.heads, 1),
+    }
+    sequences = frame.key_sequences if side == "key" else frame.query_sequences
+    if sequences is not None:
+        indices["batch"] = spread(sequences)
+    if side in ("query", "key"):
+        indices[side] = tokens + spread(frame.query_shift if side == "query" else frame.key_shift)
+    elif frame.is_regular:  # on a diagonal the query is 0
+        indices["key"] = tokens - (frame.queries - 1) + spread(frame.key_shift) - spread(frame.query_shift)
+    else:
+        indices["key"] = tokens - frame.longest
+    return indices
+
+
+def _evaluate(value: Value, *indices: jax.Array) -> Any:
+    known: dict[Value, Any] = dict(zip(ARGUMENTS.values(), indices, strict=True))
+    for one in in_order([value]):
+        if one.function is not None:
+            known[one] = _run(one, [known[operand] for operand in one.operands])
+        elif one not in known:
+            known[one] = _replicated(one.source)
+    return known[value]
+
+
+def _replicated(array: Any) -> Any:
+    """On an explicit mesh, JAX could not tell how a lookup into a split array is to be split."""
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+
+
+def _run(value: Value, operands: Sequence[Any]) -> Any:
+    """Runs a value's function so that no gradient passes where its derivative is not finite.
+
+    Tokens and diagonals that only hidden pairs read are computed too. Their cotangent of zero would not cancel a NaN.
+    """
+    function = value.function
+    assert function is not None
+    varying = [one.is_float and bool(one.depends) for one in value.operands]
+    if not value.has_parameters or not any(varying) or value.name in _LINEAR + _LINEAR_TOO:
+        return function(*operands)
+
+    def run(*floats: Any) -> Any:
+        given = iter(floats)
+        return function(*(next(given) if is_varying else x for x, is_varying in zip(fixed, varying, strict=True)))
+
+    fixed = jax.lax.stop_gradient(operands)
+    floats = [operand for operand, is_varying in zip(fixed, varying, strict=True) if is_varying]
+    plain, pull_back = jax.vjp(run, *floats)
+    checks = [jnp.isfinite(array) for array in (plain, *pull_back(jnp.ones_like(plain)))]
+    is_elementwise = value.name in translation.ELEMENTWISE and all(one.shape == value.shape for one in checks)
+    is_finite = functools.reduce(jnp.logical_and, checks if is_elementwise else [one.all() for one in checks])
+    tame = [jnp.where(is_finite, x, 0.5) if is_varying else x for x, is_varying in zip(operands, varying, strict=True)]
+    return jnp.where(is_finite, function(*tame), plain)

@@ -1,0 +1,107 @@
+"""Random functions: their expressions must agree with JAX, and their bounds with every pair of a tile."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from contract.functions import on_every_pair
+from contract.random_functions import TABLES, random_mask, random_score
+
+from jaxflash import masks
+from jaxflash.arguments import canonical, parsing
+from jaxflash.core import expressions
+from jaxflash.core.expressions.evaluation import read
+
+pytestmark = pytest.mark.usefixtures("on_the_host")
+BATCH, HEADS = 2, 2
+
+
+def _call(queries, keys, **options):
+    arrays = (jnp.zeros((BATCH, tokens, HEADS, 1)) for tokens in (queries, keys, keys))
+    return canonical.dense(*parsing.parse(*arrays, **options))
+
+
+def _classes(spec, operands, row, last_row, column, last_column):
+    corners = {"row": row, "last_row": last_row, "column": column, "last_column": last_column}
+    found = expressions.evaluate(spec.mask_mod.bounds, functools.partial(read, operands.captured), **corners)
+    return [jnp.broadcast_to(one, (BATCH, HEADS, len(row), len(column))) for one in found]
+
+
+def _seeds(quick, in_all):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(in_all)]
+
+
+@pytest.mark.parametrize("seed", _seeds(4, 30))
+def test_no_tile_is_wrongly_classed(seed):
+    mask_mod, rng = random_mask(seed), np.random.default_rng(seed)
+    queries, keys, offsets = 300, 330, np.int32([0, -17])
+    spans = []
+    for tokens in (queries, keys):
+        first = rng.integers(0, tokens, 24)
+        spans.append((first, first + rng.choice([0, 1, 3, 15, 63, 127, 255, 299], 24)))
+    (row, last_row), (column, last_column) = jax.tree.map(np.int32, spans)
+
+    @jax.jit
+    def run(offsets):
+        spec, operands = _call(queries, keys, mask_mod=mask_mod, query_offset=offsets)
+        rows, columns = jnp.arange(queries)[:, None], jnp.arange(keys)
+        got = expressions.mask_of_block(spec.mask_mod, operands.captured, rows, columns, jnp.float32)
+        expected = on_every_pair(mask_mod, jnp.arange(BATCH), HEADS, rows.T + offsets[:, None], keys)
+        return got, expected, _classes(spec, operands, row[:, None], last_row[:, None], column, last_column)
+
+    got, expected, (may_show, may_hide) = jax.tree.map(np.asarray, run(offsets))
+    np.testing.assert_array_equal(np.broadcast_to(got, expected.shape), expected)
+    for i, j in np.ndindex(24, 24):
+        tile = expected[..., row[i] : last_row[i] + 1, column[j] : last_column[j] + 1]
+        assert (may_show[..., i, j] >= tile.any((-1, -2))).all() and (may_hide[..., i, j] >= ~tile.all((-1, -2))).all()
+
+
+@pytest.mark.parametrize("seed", _seeds(2, 16))
+def test_scores_and_their_gradients(seed):
+    rng, queries, keys = np.random.default_rng(seed), 9, 11
+    scores, weights = rng.standard_normal((2, BATCH, HEADS, queries, keys), np.float32)
+    rows, columns = jnp.arange(queries)[:, None], jnp.arange(keys)
+
+    def ours(scores, tables):
+        spec, operands = _call(queries, keys, score_mod=random_score(seed, tables), query_offset=3)
+        return expressions.scores_of_block(spec.score_mod, operands.captured, scores, jnp.bool_(True), rows, columns)
+
+    def plain(scores, tables):
+        return on_every_pair(random_score(seed, tables), jnp.arange(BATCH), HEADS, rows.T + 3, keys, scores)
+
+    def with_gradients(function):
+        out, pull_back = jax.vjp(function, scores, TABLES)
+        return out, pull_back(weights)
+
+    got, expected = jax.jit(lambda: (with_gradients(ours), with_gradients(plain)))()
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-4), got, expected)
+
+
+_DOCUMENTS = np.arange(2048) // 640
+_SHARP = {
+    "prefix": lambda: masks.prefix_lm(np.int32([300, 1000])),
+    "chunks": lambda: masks.chunks(512),
+    "global": lambda: masks.global_window(np.arange(2048) < 128, 200),
+    "image": lambda: masks.neighbourhood((16, 128), (5, 13)),
+    "blocks": lambda: masks.blocks(np.random.default_rng(0).random((HEADS, 32, 32)) < 0.5, 64),
+    "spans": lambda: masks.bidirectional_spans(np.where(_DOCUMENTS == 1, -1, _DOCUMENTS)),
+    "diffusion": lambda: masks.block_diffusion(1024, 32),
+    "blocks of each query": lambda: masks.blocks(_DOCUMENTS[:, None] == np.arange(4), (1, 512)),
+    "floats": lambda: lambda b, h, q, k: (q / 100 - 3) ** 2 + (k / 100 - 9) ** 2 < 50,
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "chunks")) for name in _SHARP])
+def test_usual_masks_are_classed_exactly(name):
+    mask_mod = _SHARP[name]()
+
+    @jax.jit
+    def run(positions):  # an argument, or XLA would fold all of it as a constant
+        tiles = on_every_pair(mask_mod, jnp.arange(BATCH), HEADS, positions[None], 2048)
+        tiles, first = tiles.reshape(BATCH, HEADS, 16, 128, 16, 128), positions[::128]
+        corners = first[:, None], first[:, None] + 127, first, first + 127
+        return _classes(*_call(2048, 2048, mask_mod=mask_mod), *corners), [tiles.any((3, 5)), ~tiles.all((3, 5))]
+
+    np.testing.assert_array_equal(*run(np.arange(2048, dtype=np.int32)))
