@@ -16,7 +16,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default=",".join(support.IMPLEMENTATIONS), help="implementations to test, as a,b")
+    parser.addoption("--backends", default=",".join(support.BY_DEFAULT), help="implementations to test, as a,b")
     parser.addoption("--random-cases", type=int, default=14, help="how many calls the property test draws")
     parser.addoption("--random-programs", type=int, default=5, help="how many programs of several calls to draw")
 

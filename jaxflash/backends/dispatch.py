@@ -11,7 +11,7 @@ from jaxflash.backends.protocol import Backend
 from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted, features
 
 ASCEND_PLATFORM = "jaxflash_ascend"
-DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", ASCEND_PLATFORM: "ascend"}
+DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", "tpu": "tpu", ASCEND_PLATFORM: "ascend"}
 
 
 class _Implementation(NamedTuple):
@@ -26,6 +26,7 @@ IMPLEMENTATIONS = {
     "pallas": _Implementation("pallas", None, False),
     "cpu": _Implementation("cpu", ("cpu",), True),
     "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False),
+    "tpu": _Implementation("tpu", None, False),
     "blockwise": _Implementation("blockwise", None, False),
     "reference": _Implementation("reference", None, False),
 }

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation",
         type=terminal.names_from(machine.BACKENDS),
-        help="backends to test, separated by commas (default: all that are available, pallas only on a GPU)",
+        help="backends to test, separated by commas (default: all that are available and not interpreted)",
     )
 
 
@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
     counts: collections.Counter[str] = collections.Counter()
     available = []
     for backend in arguments.implementation or machine.BACKENDS:
-        if backend == "pallas" and not (arguments.implementation or machine.has_gpu()):
+        if machine.is_interpreted(backend) and not arguments.implementation:
             continue
         if isinstance(reason := machine.probe(backend), str):
             console.print(f"{backend} is unavailable: {reason}", style="dim")

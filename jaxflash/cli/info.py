@@ -17,8 +17,9 @@ def _status(backend: str) -> str:
     found = machine.probe(backend)
     if not isinstance(found, Explanation):
         return f"unavailable: {found}"
-    is_interpreted = backend == "pallas" and not machine.has_gpu()
-    return f"{'interpreted, for testing only' if is_interpreted else 'available'} (kernel {found.kernel})"
+    return (
+        f"{'interpreted, for testing only' if machine.is_interpreted(backend) else 'available'} (kernel {found.kernel})"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

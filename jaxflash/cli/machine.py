@@ -30,6 +30,11 @@ def has_nvidia_gpu() -> bool:
     return has_gpu() and "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
+def is_interpreted(backend: str) -> bool:
+    """Whether Pallas's interpreter would stand in for the backend's hardware."""
+    return (backend == "pallas" and not has_gpu()) or (backend == "tpu" and jax.default_backend() != "tpu")
+
+
 def device_name() -> str:
     """The model of JAX's default device."""
     if jax.default_backend() != "cpu":

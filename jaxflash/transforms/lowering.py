@@ -50,7 +50,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
         description = f"{call} {platform} {choice.implementation}"
         return automatic.lower(context, values, call.bind, arguments, results, description)
 
-    spec = dataclasses.replace(spec, devices=devices if is_presentable else 1)
+    spec = dataclasses.replace(spec, devices=devices)
     return _emit(context, values, tree, functools.partial(call._replace(spec=spec).run, choice.backend))
 
 

@@ -53,8 +53,8 @@ def test_the_platform_being_lowered_for_picks_the_backend(replace_backend):
 
 
 def test_a_platform_with_no_kernel_falls_back():
-    with pytest.warns(jaxflash.FallbackWarning, match="no kernel for the platform tpu"):
-        assert "custom_call" not in lower(("tpu",)).as_text()
+    with pytest.warns(jaxflash.FallbackWarning, match="no kernel for the platform neuron"):
+        assert "custom_call" not in lower(("neuron",)).as_text()
 
 
 @pytest.mark.parametrize("name, platform", [("cuda", "cpu"), ("cudnn", "cpu"), ("cpu", "cuda"), ("ascend", "tpu")])

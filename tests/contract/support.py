@@ -5,10 +5,13 @@ import functools
 import jax
 import jax.extend
 
-IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "blockwise", "reference")
+IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "tpu", "blockwise", "reference")
+# Interpreted splash attention is the slowest, so backends/test_tpu.py takes a sample of the suite for it.
+BY_DEFAULT = tuple(name for name in IMPLEMENTATIONS if name != "tpu")
 
 # A call with one of these features must raise. Every other call must be served.
 REFUSED = {
+    "tpu": {"bias", "mask", "alibi_slopes", "dropout_rate", "paged_attention"},
     "ascend": {"softcap", "alibi_slopes", "dropout_rate", "paged_attention", "d_bias", "reproducible_gradients"},
 }
 
@@ -40,7 +43,7 @@ def runs_on_gpu(implementation):
 
 def is_emulated(implementation):
     """Whether it is interpreted, or a stand-in, or plain jnp on the CPU: each takes seconds for a call."""
-    return implementation in ("pallas", "blockwise", "reference", "ascend") and not runs_on_gpu(implementation)
+    return implementation in ("pallas", "tpu", "blockwise", "reference", "ascend") and not runs_on_gpu(implementation)
 
 
 def device(implementation):
