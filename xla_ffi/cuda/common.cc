@@ -61,13 +61,13 @@ Params WithSummaries(const Launcher& launcher, const Problem& problem) {
 
 }  // namespace
 
-Params Plan(const Launcher& launcher, const ForwardProblem& problem) {
+Params MakeParams(const Launcher& launcher, const ForwardProblem& problem) {
   Params p = WithSummaries(launcher, problem);
   static_cast<OutputArrays&>(p) = problem;
   return p;
 }
 
-Params Plan(const Launcher& launcher, const BackwardProblem& problem) {
+Params MakeParams(const Launcher& launcher, const BackwardProblem& problem) {
   Params p = WithSummaries(launcher, problem);
   static_cast<OutputArrays&>(p) = problem;
   static_cast<CotangentArrays&>(p) = problem;

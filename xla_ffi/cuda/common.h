@@ -7,8 +7,8 @@
 namespace jaxflash::cuda {
 
 // Builds the kernels' argument, and launches the summaries of segment ids and mask that it points to.
-Params Plan(const Launcher& launcher, const ForwardProblem& problem);
-Params Plan(const Launcher& launcher, const BackwardProblem& problem);
+Params MakeParams(const Launcher& launcher, const ForwardProblem& problem);
+Params MakeParams(const Launcher& launcher, const BackwardProblem& problem);
 
 // Writes the row statistics, and clears `floats_per_row` of `accumulator` for each padded row.
 void PrepareRows(const Launcher& launcher, const Params& params, float* accumulator = nullptr, int floats_per_row = 0);

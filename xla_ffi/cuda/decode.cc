@@ -38,7 +38,7 @@ void Merge(const Launcher& launcher, const ForwardProblem& problem, const Params
 }  // namespace
 
 void Decode(const Launcher& launcher, const ForwardProblem& problem) {
-  const Params p = Plan(launcher, problem);
+  const Params p = MakeParams(launcher, problem);
   const sm80::Tiles tiles(launcher, "decode");
   const int64_t blocks_per_split = tiles.RowBlocks(p) * p.kv_heads;
   const sm80::Splits splits{

@@ -6,7 +6,7 @@
 namespace jaxflash::cuda {
 
 void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
-  const Params p = Plan(launcher, problem);
+  const Params p = MakeParams(launcher, problem);
   int64_t blocks = problem.batch * problem.kv_heads;
   unsigned planes = 1, sharers = 1;
   if (problem.d_bias) {

@@ -58,11 +58,11 @@ void KeyGradient(const Launcher& launcher, const BackwardProblem& problem, const
 }  // namespace
 
 void ForwardSm80(const Launcher& launcher, const ForwardProblem& problem) {
-  LaunchOverQueries(launcher, {"forward", "sm80_forward"}, Plan(launcher, problem));
+  LaunchOverQueries(launcher, {"forward", "sm80_forward"}, MakeParams(launcher, problem));
 }
 
 void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem) {
-  const Params p = Plan(launcher, problem);
+  const Params p = MakeParams(launcher, problem);
   float* query_sum = launcher.Scratch<float>(problem, "query_sum");
   PrepareRows(launcher, p, query_sum, query_sum ? launcher.Setting("head_width") : 0);
   if (launcher.HasProgram("key_gradient")) KeyGradient(launcher, problem, p, query_sum);

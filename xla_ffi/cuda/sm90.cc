@@ -9,8 +9,6 @@
 namespace jaxflash::cuda {
 namespace {
 
-constexpr int kSharedBytes = 227 * 1024;
-
 Divisor DivisorOf(int64_t value) {
   const unsigned shift = std::bit_width(uint64_t(value - 1));
   return {unsigned(value), unsigned((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
@@ -56,7 +54,7 @@ TokenArray KeySide(const Problem& p, const void* data, int64_t size) {
 
 template <typename Plan>
 void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Params& params, const Plan& plan) {
-  launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kSharedBytes, params, plan);
+  launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kMaxSharedBytes, params, plan);
 }
 
 // Launches the forward or the dQ kernel over `queries` queries.
@@ -110,27 +108,26 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
 }
 
 void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {
-  constexpr int kQueries = 128;
   const int keys = launcher.Setting("bias_keys");
   BiasMajor plan{};
-  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), kQueries);
-  plan.d_out = TokenMap(QuerySide(problem, problem.d_out, problem.value_size), kQueries);
+  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), kBiasQueries);
+  plan.d_out = TokenMap(QuerySide(problem, problem.d_out, problem.value_size), kBiasQueries);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
-  plan.bias = BiasMap(problem, problem.bias, kQueries);
-  plan.d_bias = BiasMap(problem, problem.d_bias, kQueries);
+  plan.bias = BiasMap(problem, problem.bias, kBiasQueries);
+  plan.d_bias = BiasMap(problem, problem.d_bias, kBiasQueries);
   const Broadcast& layout = problem.bias_layout;
   const int64_t planes = layout.Planes(problem.heads);
   const bool has_spare_copies = planes * params.bias_strides.plane < layout.elements;
   if (has_spare_copies) launcher.Zero(problem.d_bias, layout.elements * ByteWidth(problem.d_bias_dtype));
   plan.sharers = problem.batch * problem.heads / planes;
-  plan.tiles = planes * CeilDiv(problem.queries, kQueries) * CeilDiv(problem.keys, keys);
+  plan.tiles = planes * CeilDiv(problem.queries, kBiasQueries) * CeilDiv(problem.keys, keys);
   // The scratch has room for so many tiles of each unit.
   const int64_t room = launcher.Setting("bias_room") * problem.batch * problem.kv_heads / plan.tiles;
   plan.shares = std::max<int64_t>(std::min({launcher.Setting("bias_shares"), room, int64_t{plan.sharers}}), 1);
   plan.sums = launcher.Scratch<float>(problem, "bias_sums");
   const int64_t blocks = std::min(plan.tiles * plan.shares, launcher.multiprocessors());
-  launcher.Launch({"bias", "backward_bias"}, blocks, kSharedBytes, params, plan);
+  launcher.Launch({"bias", "backward_bias"}, blocks, kMaxSharedBytes, params, plan);
   if (plan.shares > 1) launcher.Launch({"bias", "join_shares"}, plan.tiles * keys / 8, 0, params, plan);
 }
 
@@ -147,19 +144,19 @@ void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const 
   band.longer_runs = CeilDiv(problem.queries, tokens) % band.runs;
   band.seams = launcher.Scratch<float>(problem, "seams");
   const int64_t blocks = problem.batch * problem.kv_heads * band.runs;
-  launcher.Launch({"band", "backward_band"}, blocks, kSharedBytes, params, band);
+  launcher.Launch({"band", "backward_band"}, blocks, kMaxSharedBytes, params, band);
   if (band.runs > 1 || params.d_sinks) launcher.Launch({"band", "join_runs"}, blocks, 0, params, band);
 }
 
 }  // namespace
 
 void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
-  LaunchQueryMajor(launcher, {"forward", "forward"}, problem, Plan(launcher, problem), problem.queries, problem.out,
-                   problem.value_size);
+  LaunchQueryMajor(launcher, {"forward", "forward"}, problem, MakeParams(launcher, problem), problem.queries,
+                   problem.out, problem.value_size);
 }
 
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
-  Params params = Plan(launcher, problem);
+  Params params = MakeParams(launcher, problem);
   if (launcher.HasProgram("band")) return LaunchBand(launcher, problem, params);
   if (launcher.Setting("stats_in_d_query")) {
     params.stat_lse = static_cast<float*>(problem.d_query);

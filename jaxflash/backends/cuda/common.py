@@ -13,8 +13,8 @@ MAX_BATCH_AXES = headers.constant("kMaxBatchAxes")
 _SEGMENT_CELL = headers.constant("kSegmentCell")
 _MASK_CELL = headers.constant("kMaskCell")
 _STATS_PADDING = headers.constant("kStatsPadding")
+_SPAN_BYTES = headers.constant("kSpanBytes")
 
-_SPAN_BYTES = 2 * 4
 _PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
 _TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
 

@@ -59,9 +59,9 @@ def backward(
             operands,
             tiles.fit_query_tiles(chosen.queries, traits, backward=True),
             kWritesStats=chosen.queries.writes_stats,
-            kWantQuery=wanted.query,
-            kWantBias=adds_to_bias,
-            kWantScale=wanted.scale,
+            kWantsQuery=wanted.query,
+            kWantsBias=adds_to_bias,
+            kWantsScale=wanted.scale,
         )
     launch.settings["stats_in_d_query"] = False
     if chosen.keys.sums_queries:
@@ -126,9 +126,9 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kStagesBias=traits.stages_bias,
         kRowsInRegisters=chosen.rows_in_registers,
         kLean=chosen.lean and wanted.key,
-        kWantQuery=chosen.sums_queries,
-        kWantKey=wanted.key,
-        kWantValue=wanted.value,
+        kWantsQuery=chosen.sums_queries,
+        kWantsKey=wanted.key,
+        kWantsValue=wanted.value,
     )
     ordered = order.key_major(spec, operands, traits, chosen)
     widths = round_up(sizes.head_size, 16) + round_up(sizes.value_size, 16)

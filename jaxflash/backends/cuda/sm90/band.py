@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.common import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90 import order, program
@@ -9,7 +10,7 @@ from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-_ROWS = 128
+_ROWS = headers.constant("kBandRows")
 _LEAST_ROWS = 80  # below this the general kernels waste less
 _CHUNKS = {32: 32, 48: 48, 64: 32, 96: 48, 128: 32, 144: 48, 160: 32}  # by key tile; registers hold no wider one
 _RUN_COST = 3  # what starting and finishing a run costs, in steps

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.common import ceil_div, round_up
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Wanted
 
-BIAS_QUERIES = 128  # in a tile of the kernel for the bias's gradient
-_SHARED_BYTES = 227 * 1024
+BIAS_QUERIES = headers.constant("kBiasQueries")
+_SHARED_BYTES = headers.constant("kMaxSharedBytes")
 _CONTROL_BYTES = 1024 + 416  # the alignment of absent tiles; barriers and work descriptions
 
 

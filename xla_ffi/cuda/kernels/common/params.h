@@ -24,6 +24,8 @@ struct Strides {
 struct alignas(8) Span {
   int begin, end;
 };
+inline constexpr int kSpanBytes = 8;
+static_assert(sizeof(Span) == kSpanBytes);
 
 struct Params : OperandArrays, StaticOptions, OutputArrays, CotangentArrays, GradientArrays, KernelLayouts<Strides> {
   int batch, queries, keys, heads, kv_heads, group;

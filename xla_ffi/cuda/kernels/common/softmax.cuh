@@ -1,8 +1,9 @@
 // Online softmax over the two rows that a thread holds.
 //
-// Any reference near a row's maximum gives the same result, so the maximum is found on the first tile and then kept
-// for as long as the weights stay small. Most tiles thus skip the maximum, its shuffles and the rescaling, and take one
-// multiply-add for each exponent. That rounds the reference, so a warp with a huge one subtracts it exactly instead.
+// A row's pivot is the number subtracted from its scores before the exponential. Any pivot near the row's maximum gives
+// the same result, so the maximum is found on the first tile and then kept for as long as the weights stay small. Most
+// tiles thus skip the maximum, its shuffles and the rescaling, and take one multiply-add for each exponent. That rounds
+// the pivot, so a warp with a huge one subtracts it exactly instead.
 #pragma once
 
 #include "common/line.cuh"
@@ -18,10 +19,10 @@ struct Softmax {
   // Keeps every weight inside float16's range.
   static constexpr float kMaxPartialSum = 1 << 14;
   static constexpr float kSumRange = 0x1p48f;  // leaves the weighted values 2^80 either way in float32
-  static constexpr float kNoReference = -kFloatMax;
+  static constexpr float kNoPivot = -kFloatMax;
 
-  float reference[2] = {kNoReference, kNoReference};  // whole scores
-  float sum[2] = {};                                  // this thread's share
+  float pivot[2] = {kNoPivot, kNoPivot};  // whole scores
+  float sum[2] = {};                      // this thread's share
 
   // Takes in a tile of the values of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of
   // values i and i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
@@ -29,9 +30,9 @@ struct Softmax {
   DEVICE void add(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
     float partial[2];
     bool fits = false;
-    // Beside a bias, huge references are common enough to look for them first.
+    // Beside a bias, huge pivots are common enough to look for them first.
     if (!kFirst && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
-      weigh(scores, score_unit(p) * kLog2E, reference, partial, emit);
+      weigh(scores, score_unit(p) * kLog2E, pivot, partial, emit);
       fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kFactoredScores | can_fold()));
     }
     if (!fits) {
@@ -41,9 +42,9 @@ struct Softmax {
         float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
         for (int i = 4 + 2 * row; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-        const float raised = fmaxf(reference[row], whole_score(p, quad_max(fmaxf(even, odd))));
-        shrink[row] = fast_exp(reference[row] - raised);
-        reference[row] = raised;
+        const float raised = fmaxf(pivot[row], whole_score(p, quad_max(fmaxf(even, odd))));
+        shrink[row] = fast_exp(pivot[row] - raised);
+        pivot[row] = raised;
         if constexpr (!kFirst) sum[row] *= shrink[row];
       }
       if constexpr (!kFirst) {
@@ -53,9 +54,9 @@ struct Softmax {
       const bool is_moderate = __all_sync(kAllLanes, can_fold());
       if (!is_moderate) {
 #pragma unroll
-        for (int i = 0; i < kScores; ++i) scores[i] = whole_score(p, scores[i]) - reference[row_of(i)];
+        for (int i = 0; i < kScores; ++i) scores[i] = whole_score(p, scores[i]) - pivot[row_of(i)];
       }
-      const float from[] = {is_moderate ? reference[0] : 0, is_moderate ? reference[1] : 0};
+      const float from[] = {is_moderate ? pivot[0] : 0, is_moderate ? pivot[1] : 0};
       weigh(scores, is_moderate ? score_unit(p) * kLog2E : kLog2E, from, partial, emit);
     }
 #pragma unroll
@@ -63,17 +64,17 @@ struct Softmax {
   }
 
   // Like `add`, for rows that have no other scores; `is_empty(row)` says that one has none at all. bfloat16 has the
-  // range to hold most rows' weights with a reference of zero, so that is tried first.
+  // range to hold most rows' weights with a pivot of zero, so that is tried first.
   template <int kScores, typename IsEmpty, typename Emit>
   DEVICE void add_all(const Params& p, float (&scores)[kScores], IsEmpty is_empty, Emit emit) {
     if constexpr (kSame<Element, bf16>) {
-      reference[0] = reference[1] = 0;
-      weigh(scores, score_unit(p) * kLog2E, reference, sum, emit);
+      pivot[0] = pivot[1] = 0;
+      weigh(scores, score_unit(p) * kLog2E, pivot, sum, emit);
       const auto fits = [&](int row) {
         return (sum[row] <= kSumRange) & ((sum[row] >= 1 / kSumRange) | is_empty(row));
       };
       if (__all_sync(kAllLanes, fits(0) & fits(1))) return;
-      reference[0] = reference[1] = kNoReference;
+      pivot[0] = pivot[1] = kNoPivot;
     }
     float no_output[1];
     add<true>(p, scores, no_output, emit);
@@ -81,11 +82,11 @@ struct Softmax {
 
   // The whole warp calls this.
   DEVICE RowResult finish(const Params& p, int row, float sink) const {
-    return finish(p, reference[row], quad_sum(sum[row]), sink);
+    return finish(p, pivot[row], quad_sum(sum[row]), sink);
   }
 
-  DEVICE static RowResult finish(const Params& p, float reference, float sum, float sink) {
-    const float top = fmaxf(reference, sink), shrink = fast_exp(reference - top);
+  DEVICE static RowResult finish(const Params& p, float pivot, float sum, float sink) {
+    const float top = fmaxf(pivot, sink), shrink = fast_exp(pivot - top);
     const float total = sum * shrink + fast_exp(sink - top);
     const float factor = __fdividef(kHasDropout ? shrink * p.keep_scale : shrink, total);
     const float log_total = kSame<Element, float> ? logf(total) : __logf(total);
@@ -94,19 +95,17 @@ struct Softmax {
   }
 
  private:
-  // Any visible score overflows from no reference, and so raises it, unless a bias has made that score as low.
+  // Any visible score overflows from no pivot, and so raises it, unless a bias has made that score as low.
   DEVICE bool can_fold() const {
-    const auto is_moderate = [](float x) {
-      return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoReference);
-    };
-    return is_moderate(reference[0]) & is_moderate(reference[1]);
+    const auto is_moderate = [](float x) { return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoPivot); };
+    return is_moderate(pivot[0]) & is_moderate(pivot[1]);
   }
 
   // Emits the weights 2^(score * to_base2) / e^from, and sets `sums` to this thread's share of each row's.
   template <int kScores, typename Emit>
   DEVICE static void weigh(const float (&scores)[kScores], float to_base2, const float (&from)[2], float (&sums)[2],
                            Emit emit) {
-    // Rounding towards zero keeps kNoReference finite.
+    // Rounding towards zero keeps kNoPivot finite.
     const auto weight = [&](int i) {
       return fast_exp2(fmaf(scores[i], to_base2, __fmul_rz(from[row_of(i)], -kLog2E)));
     };

@@ -29,7 +29,7 @@ struct Splits {
   int most;        // of one batch entry
   int row_blocks;  // blocks that hold one KV head's query rows
   float* outputs;  // [splits, queries, heads, value size], not yet normalised
-  float* softmax;  // [splits, queries, heads, 2]: the reference and the sum
+  float* softmax;  // [splits, queries, heads, 2]: the pivot and the sum
 };
 
 }  // namespace jaxflash::cuda::sm80

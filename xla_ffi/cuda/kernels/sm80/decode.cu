@@ -64,7 +64,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
 
   block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
     const Softmax& softmax = attention.softmax[strip];
-    const float2 state{softmax.reference[half], quad_sum(softmax.sum[half])};
+    const float2 state{softmax.pivot[half], quad_sum(softmax.sum[half])};
     const i64 index = row_index(p, split, row.token, row.head);
     if (row.token >= p.queries) return;
     store_row<kValueSize>(splits.outputs + index * kValueSize, attention.out[strip], half, 1);
@@ -74,16 +74,16 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
 
 // Four columns of a row's output over some of its keys.
 struct Partial {
-  float reference = Softmax::kNoReference, sum = 0;
+  float pivot = Softmax::kNoPivot, sum = 0;
   float4 out = {};
 
-  // Takes a reference that is no lower than the present one.
+  // Takes a pivot that is no lower than the present one.
   DEVICE void raise_to(float top) {
-    const float shrink = fast_exp(reference - top);
+    const float shrink = fast_exp(pivot - top);
     *this = {top, sum * shrink, {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink}};
   }
 
-  // Takes in one with the same reference.
+  // Takes in one with the same pivot.
   DEVICE void add(const Partial& other) {
     sum += other.sum;
     out = {out.x + other.out.x, out.y + other.out.y, out.z + other.out.z, out.w + other.out.w};
@@ -91,7 +91,7 @@ struct Partial {
 
   // Takes in those of all lanes that are a multiple of `across` away.
   DEVICE void add_lanes(int across) {
-    float top = reference;
+    float top = pivot;
     for (int lanes = across; lanes < 32; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
     raise_to(top);
     for (int lanes = across; lanes < 32; lanes *= 2) {
@@ -120,7 +120,7 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
   Partial total;
   for (int first = own_first; first < own.end && column < kValueSize; first += down * kLoadsAtOnce) {
     Partial partials[kLoadsAtOnce];
-    float top = total.reference;
+    float top = total.pivot;
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i) {
       const i64 index = i64(min(first + i * down, own.end - 1)) * rows + (row - batch * rows);
@@ -131,7 +131,7 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
     total.raise_to(top);
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i) {
-      if (first + i * down >= own.end) partials[i].reference = -infinity();
+      if (first + i * down >= own.end) partials[i].pivot = -infinity();
       partials[i].raise_to(top);
       total.add(partials[i]);
     }
@@ -139,7 +139,7 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
   total.add_lanes(across);
   if (lane_index() >= across || column >= kValueSize) return;
 
-  const RowResult result = Softmax::finish(p, total.reference, total.sum, sink);
+  const RowResult result = Softmax::finish(p, total.pivot, total.sum, sink);
   const float4 out{total.out.x * result.factor, total.out.y * result.factor, total.out.z * result.factor,
                    total.out.w * result.factor};
   Element* to = static_cast<Element*>(p.out) + i64(row) * kValueSize + column;

@@ -1,4 +1,4 @@
-// The gradients that belong to keys, on Hopper: dK and dV, and with kWantQuery the sums for dQ as well.
+// The gradients that belong to keys, on Hopper: dK and dV, and with kWantsQuery the sums for dQ as well.
 // Each consumer has 64 keys of its own.
 #include "sm90/key_gradients.cuh"
 #include "sm90/query_sums.cuh"
@@ -19,7 +19,7 @@ static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 * kConsumers);
 inline constexpr bool kCrowded = kHeadWidth + kValueWidth > 192;
 inline constexpr bool kScoresNeedLines = !kFactoredScores || kHasAlibi || kHasDropout;
 inline constexpr bool kRefindsLines = kCrowded && (kLean || (!kScoresNeedLines && (kHasSegments || kHasMask)));
-static_assert(kWantKey || !kLean);
+static_assert(kWantsKey || !kLean);
 
 // The queries that all of a warp's keys see.
 DEVICE Span seen_by_all(const Lines& lines) {
@@ -35,7 +35,7 @@ struct OwnKeys {
   const Work& work;
   const int consumer, batch;
   Stationary<KeyTile, (kRowsInRegisters > 0)> keys;
-  Stationary<ValueTile, (kRowsInRegisters > 1 && kWantKey)> values;
+  Stationary<ValueTile, (kRowsInRegisters > 1 && kWantsKey)> values;
   Lines lines;
   Span open;
   float d_key[kHeadWidth / 2] = {}, d_value[kValueWidth / 2] = {};
@@ -61,18 +61,18 @@ struct OwnKeys {
     begin_products();
     keys.times_transpose(dots, shared.buffers.queries[stage]);
     commit_products();
-    if constexpr (kWantKey) {
+    if constexpr (kWantsKey) {
       values.times_transpose(d_weights, shared.buffers.d_outs[stage]);
       commit_products();
     }
     const Step step = start(stage, query);
     const EarlyStat lses(step.queries.lse);
-    await_products<kWantKey>(dots);
+    await_products<kWantsKey>(dots);
     step.weigh(lses, dots, weights);
     const EarlyStat deltas(step.queries.delta);
     add_to_values(stage, weights);
-    if constexpr (kWantKey) {
-      await_products<kWantValue>(d_weights);
+    if constexpr (kWantsKey) {
+      await_products<kWantsValue>(d_weights);
       step.differentiate(deltas, dots, d_weights, d_dots);
       add_to_keys(use, stage, d_dots);
     }
@@ -137,7 +137,7 @@ struct OwnKeys {
     add_to_values(stage, weights);
     turns.hand_on();
     const ColumnStat<kCrowded ? 2 : kQueryTile / 8> deltas(step.queries.delta);
-    await_products<kWantValue>(product, d_dots);
+    await_products<kWantsValue>(product, d_dots);
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2) {
       const float2 pair = unpack<Element>(d_dots[i / 2]);
@@ -162,7 +162,7 @@ struct OwnKeys {
   }
 
   DEVICE void add_to_values(u32 stage, u32 (&weights)[kQueryTile / 4]) {
-    if constexpr (kWantValue) {
+    if constexpr (kWantsValue) {
       begin_products(weights, d_value);
       multiply_add(d_value, weights, shared.buffers.d_outs[stage]);
       commit_products();
@@ -170,7 +170,7 @@ struct OwnKeys {
   }
 
   DEVICE void add_to_keys(u32 use, u32 stage, u32 (&d_dots)[kQueryTile / 4]) {
-    if constexpr (kWantQuery) shared.query_sums().write(use, consumer, d_dots);
+    if constexpr (kWantsQuery) shared.query_sums().write(use, consumer, d_dots);
     begin_products(d_dots, d_key);
     multiply_add(d_key, d_dots, shared.buffers.queries[stage]);
     commit_products();
@@ -184,7 +184,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
   u32 use = 0;
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
     Span seen{};  // the adder needs every step of both consumers
-    if constexpr (!kWantQuery) {
+    if constexpr (!kWantsQuery) {
       seen = reach_of_tile<Side::kKey, kHasSegments>(p, uniform(work.batch), work.first_key + 64 * consumer, 64);
       seen = {uniform(seen.begin), uniform(seen.end)};
     }
@@ -194,7 +194,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
       const int query = control.steps[stage].first_query;
-      if (!kWantQuery && uniform(query >= seen.end || query + kQueryTile <= seen.begin)) {
+      if (!kWantsQuery && uniform(query >= seen.end || query + kQueryTile <= seen.begin)) {
         turns.pass();
         control.query_ring.release(use);
         continue;
@@ -206,22 +206,22 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       } else {
         own.step(use, stage, query);
       }
-      if constexpr (kWantQuery) shared.query_sums().publish(use);
+      if constexpr (kWantsQuery) shared.query_sums().publish(use);
       own.keys.keep_alive(plan.zero), own.values.keep_alive(plan.zero);
       await_products<0>();
       control.query_ring.release(use);
-      if constexpr (kWantKey) pin(own.d_key);
-      if constexpr (kWantValue) pin(own.d_value);
+      if constexpr (kWantsKey) pin(own.d_key);
+      if constexpr (kWantsValue) pin(own.d_value);
     }
 
     const Work done = control.release(key_stage);
-    if constexpr (kWantKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);
-    if constexpr (kWantValue) KeyGradient<false>::finish(p, plan, done, consumer, own.d_value);
+    if constexpr (kWantsKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);
+    if constexpr (kWantsValue) KeyGradient<false>::finish(p, plan, done, consumer, own.d_value);
   });
 }
 
 DEVICE void add_to_queries(const KeyMajor& plan, Shared& shared) {
-  if constexpr (kWantQuery) {
+  if constexpr (kWantsQuery) {
     u32 use = 0;
     shared.control.for_each_work([&](const Work&, u32 key_stage, int steps) {
 #pragma unroll 1
@@ -238,7 +238,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_keys(const __
   extern __shared__ Shared shared[];
   if (threadIdx.x == 0) {
     shared->control.init();
-    if constexpr (kWantQuery) shared->query_sums().init();
+    if constexpr (kWantsQuery) shared->query_sums().init();
   }
   split_roles([&](int warp) { assist_key_major(p, plan, shared->buffers, shared->control, warp); },
               [&](int consumer) { consume(p, plan, *shared, consumer); }, [&] { add_to_queries(plan, *shared); });

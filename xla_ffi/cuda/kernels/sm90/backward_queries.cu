@@ -11,7 +11,7 @@ using QueryTile = Tile<64, kHeadWidth>;
 using OutTile = Tile<64, kValueWidth>;
 
 struct Rows {
-  static constexpr bool kHasResult = kWantQuery;
+  static constexpr bool kHasResult = kWantsQuery;
   static constexpr int kOutTiles = kWritesStats ? 2 : 1;
   static constexpr int kLoadedSlabs = QueryTile::kSlabs + kOutTiles * OutTile::kSlabs;
   QueryTile query;
@@ -95,12 +95,12 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
         const float d_score = pair.weight * excess(i);
         d_scaled[i % 2] = d_score * pair.slope;
         // A hidden score may be of a row that the packing left over, whose products are of stale memory.
-        if (kWantBias && visible[i]) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
-        if constexpr (kWantScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
+        if (kWantsBias && visible[i]) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
+        if constexpr (kWantsScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
     });
-    if constexpr (kBiasStages && !kWantQuery) fence_async_proxy(), __syncwarp();
+    if constexpr (kBiasStages && !kWantsQuery) fence_async_proxy(), __syncwarp();
   }
 }
 
@@ -127,7 +127,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
       commit_products();
       differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale);
-      if constexpr (kWantQuery) {
+      if constexpr (kWantsQuery) {
         begin_products(d_dots, d_query);
         multiply_add(d_query, d_dots, walk.keys(walk.use));
         commit_products();
@@ -137,7 +137,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       shared.key_ring.release(walk.use++);
     }
 
-    if constexpr (kWantScale) {
+    if constexpr (kWantsScale) {
 #pragma unroll
       for (int index = 0; index < 2; ++index) {
         const auto [batch, token, head] = walk.row(index);
@@ -145,7 +145,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         if (token < p.queries && lane_index() % 4 == 0) p.stat_d_scale[RowStats::index(p, batch, head, token)] = sum;
       }
     }
-    if constexpr (kWantQuery) {
+    if constexpr (kWantsQuery) {
       walk.store(d_query, {walk.lines[0].scale, walk.lines[1].scale});
     } else {
       walk.finish();

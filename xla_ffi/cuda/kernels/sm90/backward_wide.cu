@@ -37,7 +37,7 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
   const Step step = view.start(p, shared);
   await_products<0>(dots);
   step.weigh(lses, dots, weights);
-  if constexpr (kWantKey) {
+  if constexpr (kWantsKey) {
     auto& factors = shared.factors[shared.factor_ring.stage(view.use)];
     shared.factor_ring.await_empty(view.use);
 #pragma unroll
@@ -46,7 +46,7 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
     __syncwarp();
     if (elected()) shared.factor_ring.filled(view.use).arrive();
   }
-  if constexpr (kWantValue) {
+  if constexpr (kWantsValue) {
     begin_products(weights, d_value);
     multiply_add(d_value, weights, buffers.d_outs[view.stage]);
     commit_products();
@@ -92,13 +92,13 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
       control.query_ring.await_full(use);
       const StepView view{use, stage, key_stage, work.batch, lines};
       if constexpr (!kForKeys) add_to_values(p, shared, view, sums);
-      if constexpr (kForKeys && kWantKey) add_to_keys(p, shared, view, sums);
+      if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, sums);
       __syncwarp();
       control.query_ring.release(use);
     }
 
     const Work done = control.release(key_stage);
-    if constexpr (kForKeys ? kWantKey : kWantValue) KeyGradient<kForKeys>::finish(p, plan, done, 0, sums);
+    if constexpr (kForKeys ? kWantsKey : kWantsValue) KeyGradient<kForKeys>::finish(p, plan, done, 0, sums);
   });
 }
 

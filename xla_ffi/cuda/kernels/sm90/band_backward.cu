@@ -20,7 +20,7 @@ inline constexpr int kPrefetchSteps = 2;
 inline constexpr int kBuffersFree = 1, kBuffersFull = 2;  // named barriers
 
 // What belongs to dV has index 0, and what belongs to dK index 1.
-using RowTile = Tile<128, 64>;
+using RowTile = Tile<kBandRows, 64>;
 using BandTile = Tile<kBandKeys, 64>;
 
 struct Shared {
@@ -28,16 +28,16 @@ struct Shared {
   BandTile keys[2];
   RowTile out;
   BandTile values;
-  Tile<kBandKeys, 128> transposed[2];  // P and dS
-  Ring<2> row_ring;                    // with the keys
-  Ring<1> value_ring;                  // with O
+  Tile<kBandKeys, kBandRows> transposed[2];  // P and dS
+  Ring<2> row_ring;                          // with the keys
+  Ring<1> value_ring;                        // with O
 };
-static_assert(sizeof(Shared) <= kMaxSharedBytes && kStepRows <= 128);
+static_assert(sizeof(Shared) <= kMaxSharedBytes && kStepRows <= kBandRows);
 
 // The scratch of one run.
 struct RunSums {
   float starts[2][kSeamKeys][64], ends[2][kSeamKeys][64];
-  float d_sinks[128];
+  float d_sinks[kBandRows];
 };
 
 struct Run {
@@ -258,7 +258,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_band(const __
     shared->row_ring.init(1, kConsumerWarps);
     shared->value_ring.init(1, kConsumerWarps);
   }
-  if constexpr (kStepRows < 128) {  // the rows left over are summed too
+  if constexpr (kStepRows < kBandRows) {  // the rows left over are summed too
     for (int i = threadIdx.x; i < sizeof(shared->rows) / 16; i += kThreads)
       reinterpret_cast<uint4*>(shared->rows)[i] = {};
   }

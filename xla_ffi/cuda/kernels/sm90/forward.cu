@@ -47,8 +47,8 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
   while (walk.next()) {
     float out[kValueWidth / 2] = {};
     Softmax softmax;
-    for (int row = 0; !kFactoredScores && row < 2; ++row)  // so that an empty row lets its warp fold the reference
-      if (walk.lines[row].reach.span.end == 0) softmax.reference[row] = 0;
+    for (int row = 0; !kFactoredScores && row < 2; ++row)  // so that an empty row lets its warp fold the pivot
+      if (walk.lines[row].reach.span.end == 0) softmax.pivot[row] = 0;
 #pragma unroll 1
     for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();
 

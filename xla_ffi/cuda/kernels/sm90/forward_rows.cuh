@@ -30,7 +30,7 @@ class RowEnding {
     float sum = odd ? softmax.sum[1] : softmax.sum[0];
     sum += __shfl_xor_sync(kAllLanes, odd ? softmax.sum[0] : softmax.sum[1], 1);
     sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    result_ = Softmax::finish(walk.p, odd ? softmax.reference[1] : softmax.reference[0], sum, sink);
+    result_ = Softmax::finish(walk.p, odd ? softmax.pivot[1] : softmax.pivot[0], sum, sink);
     const float other_factor = __shfl_xor_sync(kAllLanes, result_.factor, 1);
     factors_[0] = odd ? other_factor : result_.factor;
     factors_[1] = odd ? result_.factor : other_factor;

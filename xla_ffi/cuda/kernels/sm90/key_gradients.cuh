@@ -175,8 +175,8 @@ extern "C" __global__ __launch_bounds__(128, 1) void finish_keys(const __grid_co
   const Assignment job =
       locate_sorted(schedule, schedule.whole_jobs + (tile >> schedule.paired), tile & schedule.paired);
   if (job.rank < 0) return;
-  if (kWantKey && blockIdx.x % 2) KeyGradient<true>::round_sums(p, plan, job, tile, slab);
-  if (kWantValue && blockIdx.x % 2 == 0) KeyGradient<false>::round_sums(p, plan, job, tile, slab);
+  if (kWantsKey && blockIdx.x % 2) KeyGradient<true>::round_sums(p, plan, job, tile, slab);
+  if (kWantsValue && blockIdx.x % 2 == 0) KeyGradient<false>::round_sums(p, plan, job, tile, slab);
 }
 
 }  // namespace jaxflash::cuda

@@ -86,7 +86,7 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
   Barrier& done = control.query_ring.filled(use);
   QueryStep& step = control.steps[stage];
   step.first_query = query, step.head = head, step.mixed = mixed;
-  if constexpr (kWantQuery) control.rows_of(use) = rows_index(p, batch, head, query);
+  if constexpr (kWantsQuery) control.rows_of(use) = rows_index(p, batch, head, query);
   done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) +
               (2 + kStatsHaveMax) * kStatBytes);
   const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
@@ -153,10 +153,10 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
       const u32 stage = control.key_ring.stage(item);
       Barrier& done = control.key_ring.filled(item);
       control.work[stage] = {batch, kv_head, key, sums, unmasked};
-      done.expect(sizeof(KeyTile) + (kWantKey ? sizeof(ValueTile) : 0));
+      done.expect(sizeof(KeyTile) + (kWantsKey ? sizeof(ValueTile) : 0));
       const Coordinates at = token_box<Side::kKey>(p, batch, kv_head, key);
       buffers.keys[stage].load(plan.key, at, done);
-      if constexpr (kWantKey) buffers.values[stage].load(plan.value, at, done);
+      if constexpr (kWantsKey) buffers.values[stage].load(plan.value, at, done);
     }
     ++item;
 

@@ -3,6 +3,10 @@
 
 namespace jaxflash::cuda {
 
+inline constexpr int kMaxSharedBytes = 232448;  // 227 KiB, all that one block may have
+inline constexpr int kBiasQueries = 128;        // in a tile of the kernel for the bias's gradient
+inline constexpr int kBandRows = 128;           // in a step of the backward kernel for narrow windows
+
 // Division of numbers below 2^31 by multiplication.
 struct Divisor {
   unsigned value, multiplier, shift;

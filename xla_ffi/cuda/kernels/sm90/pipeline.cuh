@@ -4,13 +4,13 @@
 #include "common/ranges.cuh"
 #include "config.h"
 #include "ptx/barrier.cuh"
+#include "sm90/params.h"
 
 namespace jaxflash::cuda {
 
 inline constexpr int kWarpgroups = 1 + kConsumers + (kAdderRegisters > 0);
 inline constexpr int kThreads = 128 * kWarpgroups;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
-inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
 

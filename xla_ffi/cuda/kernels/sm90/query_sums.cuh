@@ -10,7 +10,7 @@ namespace jaxflash::cuda {
 // A step's dQ comes in pieces of 64 x 64, which is what the adder's registers hold.
 inline constexpr int kPieces = KeyTile::kSlabs;
 inline constexpr int kPieceFloats = 64 * 64;
-static_assert(kWantQuery == (kAdderRegisters > 0) && (!kWantQuery || (kQueryTile == 64 && kWantKey)));
+static_assert(kWantsQuery == (kAdderRegisters > 0) && (!kWantsQuery || (kQueryTile == 64 && kWantsKey)));
 
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
 
@@ -19,8 +19,8 @@ struct alignas(1024) PieceStaging {
 };
 
 struct QuerySumBuffers {
-  Tiles<ScoreTile, kWantQuery ? 2 : 0> d_dots;
-  Tiles<PieceStaging, kWantQuery ? 2 : 0> staging;
+  Tiles<ScoreTile, kWantsQuery ? 2 : 0> d_dots;
+  Tiles<PieceStaging, kWantsQuery ? 2 : 0> staging;
 };
 
 struct QuerySums {
@@ -75,7 +75,7 @@ struct QuerySums {
 
 // Rounds the sums into dQ, one block for each 64 queries of a head.
 extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_constant__ Params p, float* sums) {
-  if constexpr (kWantQuery) {
+  if constexpr (kWantsQuery) {
     const int tiles = ceil_div(p.queries, 64);
     const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * 64,
               batch = blockIdx.x / p.heads / tiles;
