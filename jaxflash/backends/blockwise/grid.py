@@ -43,7 +43,8 @@ class Side(NamedTuple):
         return -(-self.tokens // self.size)
 
     def start(self, index: jax.Array) -> jax.Array:
-        return jnp.minimum(index * self.size, self.tokens - self.size)
+        # In 64-bit mode, a loop with constant bounds counts in int64.
+        return jnp.minimum(index * self.size, self.tokens - self.size).astype(jnp.int32)
 
     def is_new(self, index: jax.Array) -> jax.Array:
         """Which tokens of a block no earlier one has."""
