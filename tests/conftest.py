@@ -6,9 +6,12 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import contextlib
+
 import jax
 import pytest
 from backends.ascend.stand_in_fixture import ascend_stand_in, loaded_stand_in  # noqa: F401
+from backends.cuda.older_cards import OLDER_CARDS_KB, card_with
 from contract import support
 from quick_compiling import unoptimized_programs  # noqa: F401
 
@@ -19,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--backends", default=",".join(support.BY_DEFAULT), help="implementations to test, as a,b")
     parser.addoption("--random-cases", type=int, default=14, help="how many calls the property test draws")
     parser.addoption("--random-programs", type=int, default=5, help="how many programs of several calls to draw")
+    parser.addoption(
+        "--older-card",
+        type=int,
+        choices=OLDER_CARDS_KB,
+        help="run the portable CUDA kernels as on a card before Hopper, with this many KB of shared memory",
+    )
 
 
 def pytest_configure(config):
@@ -65,5 +74,6 @@ def implementation(request):
         pytest.skip("needs an NVIDIA GPU")
     if name == "ascend":
         request.getfixturevalue("ascend_stand_in")
-    with jax.default_device(support.device(name)):
+    shared_kb = request.config.getoption("older_card")
+    with jax.default_device(support.device(name)), card_with(shared_kb) if shared_kb else contextlib.nullcontext():
         yield name
