@@ -94,7 +94,9 @@ def prompt_flash_attention(
     constraints.check(chip, scalars, arrays)
     if arrays.actual_seq_lengths is None and arrays.actual_seq_lengths_kv is None:
         operators.check_lengths(scalars, arrays)
-    return _run(scalars, arrays)
+    out = _run(scalars, arrays)
+    misses_empty_rows = runtime.product(chip) is runtime.Product.INFERENCE_CARD and arrays.atten_mask is not None
+    return _zero_empty_rows(scalars, arrays, out) if misses_empty_rows and inner_precise & 2 else out
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -104,6 +106,20 @@ def _run(scalars: Scalars, arrays: PromptArrays) -> jax.Array:
         result = operators.prompt_result(scalars, arrays)
         return jnp.zeros(result.shape, result.dtype)
     return operators.prompt(scalars, meshes.vary_alike(arrays._replace(query=_platform_guard_p.bind(arrays.query))))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _zero_empty_rows(scalars: Scalars, arrays: PromptArrays, out: jax.Array) -> jax.Array:
+    """The inference cards hide a key by lowering its score, and so miss most of the rows that their mask empties."""
+    assert arrays.atten_mask is not None
+    batch, tokens, _, _ = constraints.sizes(scalars.layout, arrays.query.shape, scalars.heads)
+    lengths = arrays.actual_seq_lengths_kv
+    lengths = jnp.array(scalars.key_lengths or [tokens]) if lengths is None else lengths
+    keys = jnp.arange(tokens)
+    sees = ~arrays.atten_mask[..., :tokens, :tokens].reshape(-1, tokens, tokens)
+    sees &= (keys < lengths[:batch, None, None]) & (keys - keys[:, None] <= scalars.next_tokens)
+    other_axes = {"BSH": (2,), "BNSD": (1, 3)}.get(scalars.layout, (2, 3))
+    return jnp.where(jnp.expand_dims(sees.any(-1), other_axes), out, 0)
 
 
 def _integer(name: str, number: Any) -> int:

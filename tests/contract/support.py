@@ -12,16 +12,13 @@ BY_DEFAULT = tuple(name for name in IMPLEMENTATIONS if name != "tpu")
 # A call with one of these features must raise. Every other call must be served.
 REFUSED = {
     "tpu": {"bias", "mask", "alibi_slopes", "dropout_rate", "paged_attention"},
-    "ascend": {"softcap", "alibi_slopes", "dropout_rate", "paged_attention", "d_bias", "reproducible_gradients"},
+    "ascend": {"softcap", "d_bias"},
 }
 
 
 def features(call):
     """The names by which `REFUSED` knows a call: its function, arguments and gradients."""
-    found = {call.function, *call.arguments, *(f"d_{name}" for name in call.wanted)}
-    if call.wanted and call.arguments.get("reproducible"):
-        found.add("reproducible_gradients")
-    return found
+    return {call.function, *call.arguments, *(f"d_{name}" for name in call.wanted)}
 
 
 def refused(implementation, call):

@@ -1,6 +1,6 @@
 # The Ascend backend. It opens CANN at run time, so building it needs none.
 add_backend_module(ascend
-  cann.cc lengths.cc module.cc npu.cc operators.cc staged.cc
+  cann.cc descriptors.cc lengths.cc module.cc npu.cc operators.cc staged.cc
   plugin/buffers.cc plugin/devices.cc plugin/executables.cc plugin/plugin.cc)
 target_link_libraries(_ascend_ffi PRIVATE ${CMAKE_DL_LIBS})
 

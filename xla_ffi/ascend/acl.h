@@ -5,6 +5,7 @@
 #include <cstdint>
 
 struct aclTensor;
+struct aclTensorList;
 struct aclIntArray;
 struct aclOpExecutor;
 
@@ -29,8 +30,10 @@ enum class DataType {
 enum class Format { kNd = 2 };
 enum class CopyKind { kHostToDevice = 1, kDeviceToHost = 2 };
 enum class MallocPolicy { kHugeFirst = 0 };
+enum class SystemOption { kDeterministic = 0 };
 
 using Tensor = const aclTensor*;
+using TensorList = const aclTensorList*;
 using IntArray = const aclIntArray*;
 
 // Each entry is X(symbol, function type).
@@ -56,33 +59,65 @@ using IntArray = const aclIntArray*;
                                 void* data))                                                                      \
   X(aclDestroyTensor, Status(Tensor))                                                                             \
   X(aclCreateIntArray, aclIntArray*(const int64_t* values, uint64_t count))                                       \
-  X(aclDestroyIntArray, Status(IntArray))
+  X(aclDestroyIntArray, Status(IntArray))                                                                         \
+  X(aclCreateTensorList, aclTensorList*(const Tensor* tensors, uint64_t count))                                   \
+  X(aclDestroyTensorList, Status(TensorList))
+
+// Runs of parameters that all versions of the training pair share.
+#define JAXFLASH_SCORE_INPUTS \
+  Tensor query, Tensor key, Tensor value, Tensor pse, Tensor drop_mask, Tensor padding_mask, Tensor mask
+#define JAXFLASH_GRAD_INPUTS                                                                               \
+  Tensor query, Tensor key, Tensor value, Tensor d_out, Tensor pse, Tensor drop_mask, Tensor padding_mask, \
+  Tensor mask, Tensor row_max, Tensor row_sum, Tensor softmax_in, Tensor out
+#define JAXFLASH_ENDS IntArray query_ends, IntArray key_ends
+#define JAXFLASH_STARTS IntArray query_start, IntArray key_start
+#define JAXFLASH_SCALARS                                                                                       \
+  double scale, double keep_probability, int64_t pre_tokens, int64_t next_tokens, int64_t heads, char* layout, \
+  int64_t inner_precise, int64_t sparse_mode
+#define JAXFLASH_SCORE_RESULTS Tensor row_max, Tensor row_sum, Tensor softmax_out, Tensor out
+#define JAXFLASH_GRAD_RESULTS Tensor d_query, Tensor d_key, Tensor d_value, Tensor d_pse
 
 // Not every product or release has these.
-#define JAXFLASH_ACL_OPTIONAL(X)                                                                                  \
-  X(aclSetAclOpExecutorRepeatable, Status(aclOpExecutor*))                                                        \
-  X(aclDestroyAclOpExecutor, Status(aclOpExecutor*))                                                              \
-  X(aclnnPromptFlashAttentionV3, Launch)                                                                          \
-  X(aclnnPromptFlashAttentionV3GetWorkspaceSize,                                                                  \
-    Status(Tensor query, Tensor key, Tensor value, Tensor pse, Tensor mask, IntArray query_lengths,               \
-           IntArray key_lengths, Tensor deq_scale1, Tensor quant_scale1, Tensor deq_scale2, Tensor quant_scale2,  \
-           Tensor quant_offset2, int64_t heads, double scale, int64_t pre_tokens, int64_t next_tokens,            \
-           char* layout, int64_t kv_heads, int64_t sparse_mode, int64_t inner_precise, Tensor out,                \
-           uint64_t* workspace_bytes, aclOpExecutor**))                                                           \
-  X(aclnnFlashAttentionScore, Launch)                                                                             \
-  X(aclnnFlashAttentionScoreGetWorkspaceSize,                                                                     \
-    Status(Tensor query, Tensor key, Tensor value, Tensor pse, Tensor drop_mask, Tensor padding_mask,             \
-           Tensor mask, IntArray prefix, double scale, double keep_probability, int64_t pre_tokens,               \
-           int64_t next_tokens, int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode,          \
-           Tensor row_max, Tensor row_sum, Tensor softmax_out, Tensor out, uint64_t* workspace_bytes,             \
-           aclOpExecutor**))                                                                                      \
-  X(aclnnFlashAttentionScoreGrad, Launch)                                                                         \
-  X(aclnnFlashAttentionScoreGradGetWorkspaceSize,                                                                 \
-    Status(Tensor query, Tensor key, Tensor value, Tensor d_out, Tensor pse, Tensor drop_mask,                    \
-           Tensor padding_mask, Tensor mask, Tensor row_max, Tensor row_sum, Tensor softmax_in, Tensor out,       \
-           IntArray prefix, double scale, double keep_probability, int64_t pre_tokens, int64_t next_tokens,       \
-           int64_t heads, char* layout, int64_t inner_precise, int64_t sparse_mode, Tensor d_query, Tensor d_key, \
-           Tensor d_value, Tensor d_pse, uint64_t* workspace_bytes, aclOpExecutor**))
+#define JAXFLASH_ACL_OPTIONAL(X)                                 \
+  X(aclSetAclOpExecutorRepeatable, Status(aclOpExecutor*))       \
+  X(aclDestroyAclOpExecutor, Status(aclOpExecutor*))             \
+  X(aclrtCtxSetSysParamOpt, Status(SystemOption, int64_t value))
+
+// Nor these. Each entry is X(operator, the parameters of its first phase but the last two).
+#define JAXFLASH_ACL_OPERATORS(X)                                                                                 \
+  X(aclnnPromptFlashAttentionV3, Tensor query, Tensor key, Tensor value, Tensor pse, Tensor mask,                 \
+    IntArray query_lengths, IntArray key_lengths, Tensor deq_scale1, Tensor quant_scale1, Tensor deq_scale2,      \
+    Tensor quant_scale2, Tensor quant_offset2, int64_t heads, double scale, int64_t pre_tokens,                   \
+    int64_t next_tokens, char* layout, int64_t kv_heads, int64_t sparse_mode, int64_t inner_precise, Tensor out)  \
+  X(aclnnFusedInferAttentionScoreV2, Tensor query, TensorList key, TensorList value, Tensor pse, Tensor mask,     \
+    IntArray query_lengths, IntArray key_lengths, Tensor deq_scale1, Tensor quant_scale1, Tensor deq_scale2,      \
+    Tensor quant_scale2, Tensor quant_offset2, Tensor antiquant_scale, Tensor antiquant_offset,                   \
+    Tensor page_table, Tensor query_padding, Tensor key_padding, Tensor key_antiquant_scale,                      \
+    Tensor key_antiquant_offset, Tensor value_antiquant_scale, Tensor value_antiquant_offset, Tensor key_prefix,  \
+    Tensor value_prefix, IntArray prefix_length, int64_t heads, double scale, int64_t pre_tokens,                 \
+    int64_t next_tokens, char* layout, int64_t kv_heads, int64_t sparse_mode, int64_t inner_precise,              \
+    int64_t page_size, int64_t antiquant_mode, bool gives_lse, int64_t key_antiquant_mode,                        \
+    int64_t value_antiquant_mode, Tensor out, Tensor lse)                                                         \
+  X(aclnnFlashAttentionScore, JAXFLASH_SCORE_INPUTS, IntArray prefix, JAXFLASH_SCALARS, JAXFLASH_SCORE_RESULTS)   \
+  X(aclnnFlashAttentionScoreV2, JAXFLASH_SCORE_INPUTS, IntArray prefix, JAXFLASH_STARTS, JAXFLASH_SCALARS,        \
+    int64_t pse_type, JAXFLASH_SCORE_RESULTS)                                                                     \
+  X(aclnnFlashAttentionScoreV3, JAXFLASH_SCORE_INPUTS, Tensor sinks, IntArray prefix, JAXFLASH_STARTS,            \
+    JAXFLASH_SCALARS, int64_t pse_type, JAXFLASH_SCORE_RESULTS)                                                   \
+  X(aclnnFlashAttentionVarLenScore, JAXFLASH_SCORE_INPUTS, IntArray prefix, JAXFLASH_ENDS, JAXFLASH_SCALARS,      \
+    JAXFLASH_SCORE_RESULTS)                                                                                       \
+  X(aclnnFlashAttentionVarLenScoreV2, JAXFLASH_SCORE_INPUTS, IntArray prefix, JAXFLASH_ENDS, JAXFLASH_STARTS,     \
+    JAXFLASH_SCALARS, int64_t pse_type, JAXFLASH_SCORE_RESULTS)                                                   \
+  X(aclnnFlashAttentionVarLenScoreV4, JAXFLASH_SCORE_INPUTS, IntArray prefix, JAXFLASH_ENDS, JAXFLASH_SCALARS,    \
+    char* statistics_layout, JAXFLASH_SCORE_RESULTS)                                                              \
+  X(aclnnFlashAttentionScoreGrad, JAXFLASH_GRAD_INPUTS, IntArray prefix, JAXFLASH_SCALARS, JAXFLASH_GRAD_RESULTS) \
+  X(aclnnFlashAttentionScoreGradV2, JAXFLASH_GRAD_INPUTS, IntArray prefix, JAXFLASH_STARTS, JAXFLASH_SCALARS,     \
+    int64_t pse_type, JAXFLASH_GRAD_RESULTS)                                                                      \
+  X(aclnnFlashAttentionUnpaddingScoreGrad, JAXFLASH_GRAD_INPUTS, IntArray prefix, JAXFLASH_ENDS,                  \
+    JAXFLASH_SCALARS, JAXFLASH_GRAD_RESULTS)                                                                      \
+  X(aclnnFlashAttentionUnpaddingScoreGradV2, JAXFLASH_GRAD_INPUTS, IntArray prefix, JAXFLASH_ENDS,                \
+    JAXFLASH_STARTS, JAXFLASH_SCALARS, int64_t pse_type, JAXFLASH_GRAD_RESULTS)                                   \
+  X(aclnnFlashAttentionUnpaddingScoreGradV4, JAXFLASH_GRAD_INPUTS, IntArray prefix, JAXFLASH_ENDS,                \
+    JAXFLASH_SCALARS, JAXFLASH_GRAD_RESULTS, char* statistics_layout)
 // clang-format on
 
 using Launch = Status(void* workspace, uint64_t workspace_bytes, aclOpExecutor*, Stream);
@@ -93,11 +128,25 @@ struct Function {
   Signature* address = nullptr;
 };
 
+template <typename... Parameters>
+struct Operator {
+  Function<Status(Parameters..., uint64_t* workspace_bytes, aclOpExecutor**)> plan;
+  Function<Launch> launch;
+};
+
+// Turns a list of named parameters into one of types.
+template <typename... Parameters>
+Operator<Parameters...> OperatorTaking(void (*)(Parameters...));
+
 struct Functions {
 #define JAXFLASH_DECLARE(symbol, ...) Function<__VA_ARGS__> symbol{#symbol};
   JAXFLASH_ACL_RUNTIME(JAXFLASH_DECLARE)
   JAXFLASH_ACL_DESCRIPTORS(JAXFLASH_DECLARE)
   JAXFLASH_ACL_OPTIONAL(JAXFLASH_DECLARE)
+#undef JAXFLASH_DECLARE
+#define JAXFLASH_DECLARE(symbol, ...) \
+  decltype(OperatorTaking(static_cast<void (*)(__VA_ARGS__)>(nullptr))) symbol{{#symbol "GetWorkspaceSize"}, {#symbol}};
+  JAXFLASH_ACL_OPERATORS(JAXFLASH_DECLARE)
 #undef JAXFLASH_DECLARE
 };
 

@@ -15,34 +15,54 @@ void* Open(const char* library) {
   return dlopen(path.c_str(), RTLD_LAZY);
 }
 
-template <typename Signature>
-bool Resolve(const std::vector<void*>& libraries, acl::Function<Signature>& function) {
-  for (void* library : libraries)
-    if ((function.address = reinterpret_cast<Signature*>(dlsym(library, function.name)))) return true;
-  return false;
-}
-
-std::vector<void*> OpenLibraries() {
-  std::vector<void*> libraries;
-  for (const char* name : {"libascendcl.so", "libnnopbase.so"}) {
-    libraries.push_back(Open(name));
-    if (!libraries.back()) throw std::runtime_error(std::string("CANN did not load: ") + dlerror());
+class Libraries {
+ public:
+  Libraries() {
+    for (const char* name : {"libascendcl.so", "libnnopbase.so"}) {
+      handles_.push_back(Open(name));
+      if (!handles_.back()) throw std::runtime_error(std::string("CANN did not load: ") + dlerror());
+    }
+    // Releases keep the operators in the first of these, or split among the others.
+    for (const char* name :
+         {"libopapi.so", "libopapi_transformer.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so"}) {
+      if (void* handle = Open(name))
+        handles_.push_back(handle);
+      else
+        failures_ += (failures_.empty() ? "" : "; ") + std::string(dlerror());
+    }
   }
-  // Releases keep the operators in the first of these, or split among the others.
-  for (const char* name : {"libopapi.so", "libopapi_transformer.so", "libaclnn_ops_infer.so", "libaclnn_ops_train.so"})
-    if (void* library = Open(name)) libraries.push_back(library);
-  return libraries;
-}
+
+  template <typename Signature>
+  bool Resolve(acl::Function<Signature>& function) const {
+    for (void* handle : handles_)
+      if ((function.address = reinterpret_cast<Signature*>(dlsym(handle, function.name)))) return true;
+    return false;
+  }
+
+  std::string Absence(const std::string& symbol) const {
+    const std::string absence = "this installation of CANN has no " + symbol;
+    return failures_.empty() ? absence : absence + " (these libraries did not load: " + failures_ + ")";
+  }
+
+ private:
+  std::vector<void*> handles_;
+  std::string failures_;
+};
 
 Cann Load() {
-  const std::vector<void*> libraries = OpenLibraries();
+  const Libraries libraries;
   Cann loaded;
+  const auto look_for = [&](auto& function) {
+    if (!libraries.Resolve(function)) loaded.absences[function.name] = libraries.Absence(function.name);
+  };
 #define JAXFLASH_REQUIRE(symbol, ...) \
-  if (!Resolve(libraries, loaded.symbol)) throw std::runtime_error("this installation of CANN has no " #symbol);
-#define JAXFLASH_LOOK_FOR(symbol, ...) Resolve(libraries, loaded.symbol);
+  if (!libraries.Resolve(loaded.symbol)) throw std::runtime_error(libraries.Absence(#symbol));
+#define JAXFLASH_LOOK_FOR(symbol, ...) look_for(loaded.symbol);
+#define JAXFLASH_LOOK_FOR_BOTH_PHASES(symbol, ...) look_for(loaded.symbol.plan), look_for(loaded.symbol.launch);
   JAXFLASH_ACL_RUNTIME(JAXFLASH_REQUIRE)
   JAXFLASH_ACL_DESCRIPTORS(JAXFLASH_REQUIRE)
   JAXFLASH_ACL_OPTIONAL(JAXFLASH_LOOK_FOR)
+  JAXFLASH_ACL_OPERATORS(JAXFLASH_LOOK_FOR_BOTH_PHASES)
 
   // Another library in the process may have come first, and may still be using CANN at exit: so no aclFinalize.
   const acl::Status status = loaded.aclInit.address(nullptr);

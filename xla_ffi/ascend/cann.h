@@ -1,6 +1,7 @@
 // Opens CANN at run time, and turns its statuses into exceptions.
 #pragma once
 
+#include <map>
 #include <stdexcept>
 #include <string>
 
@@ -10,7 +11,8 @@ namespace jaxflash::ascend {
 
 struct Cann : acl::Functions {
   int device_count = 0;
-  std::string chip;  // such as "Ascend910B3"
+  std::string chip;                             // such as "Ascend910B3"
+  std::map<std::string, std::string> absences;  // why each optional function or operator that is missing is so
 };
 
 // CANN, loaded and initialised by the first call that succeeds. Throws where it is absent.
@@ -21,7 +23,7 @@ const Cann& cann();
 
 template <typename Signature, typename... Arguments>
 void Check(const acl::Functions& functions, const acl::Function<Signature>& function, Arguments... arguments) {
-  if (!function.address) throw std::runtime_error(std::string("this installation of CANN has no ") + function.name);
+  if (!function.address) throw std::runtime_error(cann().absences.at(function.name));
   if (const acl::Status status = function.address(arguments...); status != acl::kSuccess)
     Fail(functions, std::string(function.name) + " failed with status " + std::to_string(status));
 }

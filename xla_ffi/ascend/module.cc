@@ -1,6 +1,7 @@
 // jaxflash.backends._ascend_ffi: the staged handler, the plugin, and the core as the plugin's programs use it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -122,6 +123,7 @@ NB_MODULE(_ascend_ffi, module) {
   nb::set_leak_warnings(false);  // JAX's caches keep programs until the process ends
   module.attr("ABI") = kAbi;
   module.def("chip", [] { return cann().chip; });
+  module.def("absences", [] { return cann().absences; });
   module.def("npu_count", [] { return cann().device_count; });
   module.def("staged_handler", [] { return nb::capsule(StagedHandler()); });
   module.def("plugin", Plugin);

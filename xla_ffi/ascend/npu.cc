@@ -72,9 +72,21 @@ const Allocation& Npu::CompressedMask() {
   return *compressed_mask_;
 }
 
+void Npu::Run(const Plan& plan, const acl::Function<acl::Launch>& launch, bool reproducible) {
+  const std::lock_guard lock(mutex_);
+  // The context's option, which both phases read. Another library that shares the context may have turned it off.
+  if (reproducible || is_deterministic_) {
+    Check(cann().aclrtCtxSetSysParamOpt, acl::SystemOption::kDeterministic, reproducible);
+    is_deterministic_ = reproducible;
+  }
+  uint64_t workspace_bytes = 0;
+  aclOpExecutor* executor = nullptr;
+  plan(&workspace_bytes, &executor);
+  Launch(launch, executor, workspace_bytes);
+}
+
 void Npu::Launch(const acl::Function<acl::Launch>& launch, aclOpExecutor* executor, uint64_t workspace_bytes) {
   std::unique_ptr<aclOpExecutor, decltype(&Discard)> unlaunched(executor, Discard);
-  const std::lock_guard lock(mutex_);
   if (!workspace_ || workspace_->bytes() < workspace_bytes) {
     workspace_.reset();  // first, so that the two never need room together
     workspace_ = std::make_unique<Allocation>(*this, workspace_bytes);

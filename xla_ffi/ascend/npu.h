@@ -1,6 +1,7 @@
 // One NPU and its memory. Every function here may be called from any thread, and has finished when it returns.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -43,15 +44,20 @@ class Npu {
   // The mask of sparse modes 2 to 4: ones strictly above the diagonal.
   const Allocation& CompressedMask();
 
-  // The second phase of an aclnn call. It uses up the executor, whatever happens.
-  void Launch(const acl::Function<acl::Launch>& launch, aclOpExecutor* executor, uint64_t workspace_bytes);
+  // Both phases of an aclnn call. `plan` makes the first.
+  using Plan = std::function<void(uint64_t* workspace_bytes, aclOpExecutor**)>;
+  void Run(const Plan& plan, const acl::Function<acl::Launch>& launch, bool reproducible);
 
  private:
   explicit Npu(int ordinal);
 
+  // The second phase. It uses up the executor, whatever happens.
+  void Launch(const acl::Function<acl::Launch>& launch, aclOpExecutor* executor, uint64_t workspace_bytes);
+
   acl::Context context_ = nullptr;
   acl::Stream stream_ = nullptr;
-  std::mutex mutex_;  // guards the stream and all below
+  std::mutex mutex_;  // guards the context's options, the stream and all below
+  bool is_deterministic_ = false;
   std::shared_ptr<Allocation> compressed_mask_;
   std::unique_ptr<Allocation> workspace_;
 };

@@ -1,4 +1,4 @@
-"""The documented limits of aclnnPromptFlashAttentionV3. xla_ffi/ascend/lengths.cc has those on lengths' values."""
+"""The limits of aclnnPromptFlashAttentionV3. xla_ffi/ascend/lengths.cc has those on lengths' values."""
 
 import math
 from typing import NamedTuple
@@ -32,6 +32,11 @@ def require(holds: bool, constraint: str, got: object) -> None:
         raise ConstraintError(f"{constraint}, but got {got}")
 
 
+def require_function(name: str, purpose: str = "") -> None:
+    if absence := runtime.absence(name):
+        raise ConstraintError(f"it needs {name}{purpose}, but {absence}")
+
+
 def sizes(layout: str, shape: tuple[int, ...], heads: int) -> Sizes:
     """What the axes of a query, key or value mean. Only layout BSH reads `heads`."""
     if layout == "BSH":
@@ -56,11 +61,14 @@ def check(chip: str, scalars: Scalars, arrays: PromptArrays) -> None:
         f"{operators.PROMPT} runs on Atlas A2, Atlas A3 and Atlas inference cards",
         chip,
     )
+    require_function(operators.PROMPT)
     query, key = _check_shapes(scalars, arrays)
     _check_dtypes(arrays)
     require(scalars.inner_precise in range(4), "inner_precise must be 0, 1, 2 or 3", scalars.inner_precise)
     require(scalars.sparse_mode in range(5), "sparse_mode must be 0, 1, 2, 3 or 4", scalars.sparse_mode)
     require(query.heads <= 256, "there may be at most 256 heads", query.heads)
+    group = query.heads // key.heads
+    require(group <= 64, "there may be at most 64 heads for each KV head", group)
     require(query.head_size <= 512, "the head size may be at most 512", query.head_size)
     if product is Product.INFERENCE_CARD:
         _check_inference_card(scalars, arrays, query, key)
@@ -153,8 +161,8 @@ def _check_inference_card(scalars: Scalars, arrays: PromptArrays, query: Sizes, 
     _require_dtype("query", arrays.query, "float16", when=f" {here}")
     _require_dtype("atten_mask", arrays.atten_mask, "bool", when=f" {here}")
     _require_absent(arrays, ("pse_shift", *QUANTISERS), here)
-    most, tokens = 300 if scalars.layout == "BSH" else 128, max(query.tokens, key.tokens)
-    require(query.batch <= most, f"the batch size may be at most {most} in layout {scalars.layout} {here}", query.batch)
+    tokens = max(query.tokens, key.tokens)
+    require(query.batch <= 128, f"the batch size may be at most 128 {here}", query.batch)
     require(tokens <= 65535, f"a sequence may have at most 65535 tokens {here}", tokens)
     require(key.heads == query.heads, f"there must be as many KV heads as heads, {query.heads}, {here}", key.heads)
     require(scalars.sparse_mode == DEFAULT_MASK, f"sparse_mode must be 0 {here}", scalars.sparse_mode)

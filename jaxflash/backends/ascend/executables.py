@@ -16,7 +16,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jaxflash.backends.ascend import runtime
+from jaxflash.backends.ascend import operators, runtime
 
 Block = Any
 Run = Callable[[Sequence[Block]], list[Block]]
@@ -140,10 +140,12 @@ def _on_host(module: ir.Module, npu: int, inputs: Sequence[_Type]) -> Run:
 
 def _on_npu(module: ir.Module, npu: int) -> Run | None:
     """Runs the program with no copy, if it has only our operators, constants, and new shapes for the same bytes."""
-    # Values are numbered as they arise: the arguments, then the results of each step in turn.
+    # Values are numbered as they arise: the arguments, then the results of each step in turn. Repeats are negative.
     main = _function(module, "main")
     count = len(main.arguments)
-    steps: list[tuple[Any, list[int]]] = []
+    steps: list[tuple[Any, list[int], list[tuple[int, ...]]]] = []
+    # Values `[B, N]` that repeat another for each batch entry. The training pair takes sinks and slopes as `[N]` too.
+    repeats: dict[int, int] = {}
 
     def inline(function: Any, arguments: list[int]) -> list[int] | None:
         nonlocal count
@@ -156,10 +158,17 @@ def _on_npu(module: ir.Module, npu: int) -> Run | None:
                 return operands
             if operation.name == "func.call":
                 results = inline(_function(module, operation.attributes["callee"].value), operands)
+            elif not repeats.keys().isdisjoint(operands) and not _takes_repeats(operation):
+                return None
             elif _keeps_bytes(operation):
                 results = operands
+            elif _repeats_a_row(operation):
+                results = [-1 - len(repeats)]
+                repeats[results[0]] = operands[0]
             elif _is_operator(operation) or operation.name == "stablehlo.constant":
-                steps.append((operation, operands))
+                shapes = [_type(value.type).shape for value in operation.operands]
+                shapes = [shape[place in repeats :] for shape, place in zip(shapes, operands, strict=True)]
+                steps.append((operation, [repeats.get(place, place) for place in operands], shapes))
                 results = list(range(count, count := count + len(operation.results)))
             if results is None:
                 return None
@@ -167,9 +176,9 @@ def _on_npu(module: ir.Module, npu: int) -> Run | None:
         return None
 
     outputs = inline(main, list(range(count)))
-    if outputs is None:
+    if outputs is None or not repeats.keys().isdisjoint(outputs):
         return None
-    prepared = [_prepare(operation, operands, npu) for operation, operands in steps]
+    prepared = [_prepare(*step, npu) for step in steps]
 
     def run(arguments: Sequence[Block]) -> list[Block]:
         blocks = list(arguments)
@@ -194,7 +203,20 @@ def _keeps_bytes(operation: Any) -> bool:
     return same_elements and axes == sorted(axes)
 
 
-def _prepare(operation: Any, operands: list[int], npu: int) -> Run:
+def _repeats_a_row(operation: Any) -> bool:
+    if operation.name != "stablehlo.broadcast_in_dim":
+        return False
+    before, after = operation.operands[0].type.shape, operation.result.type.shape
+    axes = list(operation.attributes["broadcast_dimensions"])
+    return len(after) == 2 and (before, axes) in (([after[1]], [1]), ([1, after[1]], [0, 1]))
+
+
+def _takes_repeats(operation: Any) -> bool:
+    names = (operators.SCORE_V2, operators.SCORE_V3)
+    return _is_operator(operation) and operation.attributes["mhlo.backend_config"]["name"].value in names
+
+
+def _prepare(operation: Any, operands: list[int], operand_shapes: list[tuple[int, ...]], npu: int) -> Run:
     """A function from all the blocks so far to the operation's results."""
     if operation.name == "stablehlo.constant":
         # XLA reads the constant, once, since MLIR's bindings cannot do so for every dtype.
@@ -205,7 +227,7 @@ def _prepare(operation: Any, operands: list[int], npu: int) -> Run:
     attributes = {entry.name: _python_value(entry.attr) for entry in operation.attributes["mhlo.backend_config"]}
     call = runtime.extension().OperatorCall(attributes)
     sizes = [_type(result.type).bytes for result in operation.results]
-    shapes = [_type(value.type).shape for value in (*operation.operands, *operation.results)]
+    shapes = [*operand_shapes, *(_type(result.type).shape for result in operation.results)]
 
     def run(blocks: Sequence[Block]) -> list[Block]:
         results = [runtime.extension().Block.empty(npu, size) for size in sizes]

@@ -1,6 +1,7 @@
-"""The three aclnn operators as custom calls. xla_ffi/ascend/operator_call.h is the other end."""
+"""The aclnn operators as custom calls. xla_ffi/ascend/operator_call.h is the other end."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,17 +13,37 @@ from jaxflash.backends.ascend import runtime
 from jaxflash.core.spec import ArrayOrShape
 
 PROMPT = "aclnnPromptFlashAttentionV3"
-SCORE = "aclnnFlashAttentionScore"
-SCORE_GRAD = "aclnnFlashAttentionScoreGrad"
+FUSED_INFER = "aclnnFusedInferAttentionScoreV2"
+
+# The training pair. V2 adds `PseType`, V3 adds sinks, and V4 stores the maxima and sums by token.
+SCORE, SCORE_V2, SCORE_V3 = (f"aclnnFlashAttentionScore{version}" for version in ("", "V2", "V3"))
+VARLEN, VARLEN_V2, VARLEN_V4 = (f"aclnnFlashAttentionVarLenScore{version}" for version in ("", "V2", "V4"))
+SCORE_GRAD, SCORE_GRAD_V2 = "aclnnFlashAttentionScoreGrad", "aclnnFlashAttentionScoreGradV2"
+GRADIENT_OF = {
+    SCORE: SCORE_GRAD,
+    SCORE_V2: SCORE_GRAD_V2,
+    VARLEN: "aclnnFlashAttentionUnpaddingScoreGrad",
+    VARLEN_V2: "aclnnFlashAttentionUnpaddingScoreGradV2",
+    VARLEN_V4: "aclnnFlashAttentionUnpaddingScoreGradV4",
+}
 
 UNLIMITED = 2**31 - 1  # for `pre_tokens` and `next_tokens`
 LANES = 8  # how often the training pair repeats each row's maximum and sum
+ALLOW_EMPTY_ROWS = 2  # `inner_precise`: high precision, with the correction for rows that see no key
 
 # The sparse modes. The last three read the compressed mask, which the core supplies.
 DEFAULT_MASK, ALL_MASK, TOP_LEFT_CAUSAL, BOTTOM_RIGHT_CAUSAL, BAND = range(5)
 
 _ABSENT = -1
 ACL_DTYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "uint64": 10, "bool": 12, "bfloat16": 27}
+
+
+class PseType(enum.IntEnum):
+    """What the training pair does with its `pse`, the positional encoding."""
+
+    AFTER_SCALE = 0  # scale * q.k + pse
+    BEFORE_SCALE = 1  # scale * (q.k + pse); also the type to give without one
+    ALIBI = 2  # it holds the slopes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +58,10 @@ class Scalars:
     pre_tokens: int = UNLIMITED
     next_tokens: int = UNLIMITED
     inner_precise: int = 0
+    keep_probability: float = 1.0
+    pse_type: PseType = PseType.BEFORE_SCALE
+    alibi_offset: int = 0
+    reproducible: bool = False
     query_lengths: tuple[int, ...] = ()  # those known while tracing
     key_lengths: tuple[int, ...] = ()
 
@@ -56,12 +81,28 @@ class PromptArrays(NamedTuple):
     quant_offset2: ArrayOrShape | None = None
 
 
+class PagedArrays(NamedTuple):
+    query: jax.Array  # [B, T, N, D]
+    key: jax.Array  # [blocks, block size, K x D]
+    value: jax.Array
+    mask: jax.Array | None
+    query_lengths: jax.Array
+    key_lengths: jax.Array
+    block_table: jax.Array
+
+
 class ScoreArrays(NamedTuple):
+    """In layout TND the first three have no batch axis, and the last two hold running totals."""
+
     query: jax.Array  # [B, T, N, D]
     key: jax.Array  # [B, S, K, D]
     value: jax.Array  # [B, S, K, D]
-    pse: jax.Array | None  # added before the scale is applied
-    mask: jax.Array | None
+    pse: jax.Array | None = None
+    dropout_bits: jax.Array | None = None
+    mask: jax.Array | None = None
+    sinks: jax.Array | None = None  # [B, N], which costs a launch for each batch entry, or [N]
+    query_ends: jax.Array | None = None
+    key_ends: jax.Array | None = None
 
 
 def prompt_result(scalars: Scalars, arrays: PromptArrays) -> jax.ShapeDtypeStruct:
@@ -87,23 +128,49 @@ def prompt(scalars: Scalars, arrays: PromptArrays) -> jax.Array:
     return _call(PROMPT, scalars, arrays, [prompt_result(scalars, arrays)])[0]
 
 
-def score(scalars: Scalars, arrays: ScoreArrays) -> Sequence[jax.Array]:
-    """The output, then each row's maximum and sum as float32 `[B, N, T, LANES]`."""
+def fused_infer(scalars: Scalars, arrays: PagedArrays) -> Sequence[jax.Array]:
+    """The output, and L as float32 `[B, N, T, 1]`."""
     batch, queries, heads, _ = arrays.query.shape
-    rows = jax.ShapeDtypeStruct((batch, heads, queries, LANES), jnp.float32)
-    return _call(SCORE, scalars, arrays, [arrays.query, rows, rows])
+    lse = jax.ShapeDtypeStruct((batch, heads, queries, 1), jnp.float32)
+    return _call(FUSED_INFER, scalars, arrays, [arrays.query, lse])
+
+
+def score_name(pse_type: PseType, has_sinks: bool = False) -> str:
+    """The oldest version that takes a call."""
+    return SCORE_V3 if has_sinks else SCORE if pse_type is PseType.BEFORE_SCALE else SCORE_V2
+
+
+def varlen_name(pse_type: PseType) -> str:
+    if pse_type is not PseType.BEFORE_SCALE:
+        return VARLEN_V2
+    return VARLEN_V4 if runtime.has(VARLEN_V4, GRADIENT_OF[VARLEN_V4]) else VARLEN
+
+
+def score(scalars: Scalars, arrays: ScoreArrays) -> Sequence[jax.Array]:
+    """The output, then each row's maximum and sum as float32 `[B, N, T, LANES]`, or `[T, N, LANES]` in layout TND."""
+    *batch, queries, heads, _ = arrays.query.shape
+    rows = jax.ShapeDtypeStruct((*batch, heads, queries, LANES) if batch else (queries, heads, LANES), jnp.float32)
+    return _call(_forward_name(scalars, arrays), scalars, arrays, [arrays.query, rows, rows])
 
 
 def score_grad(
     scalars: Scalars, arrays: ScoreArrays, out: jax.Array, row_max: jax.Array, row_sum: jax.Array, d_out: jax.Array
 ) -> Sequence[jax.Array]:
     """The gradients of the query, the key and the value."""
-    return _call(SCORE_GRAD, scalars, [*arrays, out, row_max, row_sum, d_out], arrays[:3])
+    name = GRADIENT_OF[_forward_name(scalars, arrays)]
+    return _call(name, scalars, [*arrays, out, row_max, row_sum, d_out], arrays[:3])
+
+
+def _forward_name(scalars: Scalars, arrays: ScoreArrays) -> str:
+    if scalars.layout == "TND":
+        return varlen_name(scalars.pse_type)
+    return score_name(scalars.pse_type, arrays.sinks is not None)
 
 
 def _attributes(name: str, scalars: Scalars, slots: Sequence[ArrayOrShape | None]) -> dict[str, Any]:
     dtypes = tuple(_ABSENT if slot is None else ACL_DTYPES[np.dtype(slot.dtype).name] for slot in slots)
-    return {"abi": runtime.extension().ABI, "name": name, "dtypes": dtypes, **dataclasses.asdict(scalars)}
+    fields = {key: int(value) if isinstance(value, int) else value for key, value in vars(scalars).items()}
+    return {"abi": runtime.extension().ABI, "name": name, "dtypes": dtypes, **fields}
 
 
 def _typed(attribute: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The compiled extension, and which product CANN finds."""
+"""The compiled extension, and which product and operators CANN offers."""
 
 import enum
 import functools
@@ -20,6 +20,10 @@ class Product(enum.Enum):
     OTHER = r".*"
 
 
+# Huawei offers these on Atlas A2 and A3. The libraries may have them on other products too.
+_A2_OR_A3_ONLY = ("aclnnFlashAttentionScoreV3", "aclnnFlashAttentionVarLenScoreV4", "aclnnFusedInferAttentionScoreV2")
+
+
 @functools.cache
 def extension() -> ModuleType:
     """The extension module, with its staged handler registered. It loads without CANN."""
@@ -38,3 +42,19 @@ def chip() -> str:
 
 def product(chip: str) -> Product:
     return next(product for product in Product if re.fullmatch(product.value, chip))
+
+
+def absences() -> dict[str, str]:
+    """Why each optional function that this installation of CANN lacks is missing."""
+    return extension().absences()
+
+
+def absence(name: str) -> str | None:
+    """Why a function, or either phase of an operator, is missing."""
+    return absences().get(name) or absences().get(f"{name}GetWorkspaceSize")
+
+
+def has(*names: str) -> bool:
+    """Whether all of these operators can run here."""
+    is_a2_or_a3 = product(chip()) is Product.A2_OR_A3
+    return all(not absence(name) and (is_a2_or_a3 or name not in _A2_OR_A3_ONLY) for name in names)

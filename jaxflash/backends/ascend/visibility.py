@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.backends.ascend.operators import BAND, BOTTOM_RIGHT_CAUSAL, TOP_LEFT_CAUSAL
-from jaxflash.backends.reference import formula
-from jaxflash.core.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec, total_offsets
 
 # Fields of `operators.Scalars`. Without any, every key is visible that a dense mask does not hide.
 Sparsity = dict[str, Any]
@@ -49,7 +48,7 @@ def band(spec: Spec, queries: int, keys: int, shift: int = 0) -> Sparsity:
 
 def static_sparsity(spec: Spec, queries: int, keys: int) -> Sparsity | None:
     """The sparse mode for a window at a static offset, or None if it needs a dense mask."""
-    first, last = _key_ranges(spec, queries, keys)
+    first, last = _static_ranges(spec, queries, keys)
     if first[-1] == 0 and last[0] == keys - 1:
         return {}
     if is_top_left_causal(spec, queries - 1):
@@ -60,34 +59,50 @@ def static_sparsity(spec: Spec, queries: int, keys: int) -> Sparsity | None:
     return sparsity if in_bounds and (first <= last).any() else None
 
 
-def rows_in_window(spec: Spec, queries: int, keys: int) -> np.ndarray:
-    """Which queries `[T]` see any key, for a window at a static offset."""
-    first, last = _key_ranges(spec, queries, keys)
-    return first <= last
+def has_gradient(sparsity: Sparsity) -> bool:
+    """The backward operators refuse a band of one key."""
+    return sparsity.get("sparse_mode") != BAND or sparsity["pre_tokens"] + sparsity["next_tokens"] > 0
 
 
-def _key_ranges(spec: Spec, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray]:
+def all_rows_see(spec: Spec, operands: Operands) -> bool:
+    """Whether it is known while tracing that every query has a key, unless the bias hides them all."""
+    first, last = _static_ranges(spec, operands.query.shape[1], operands.key.shape[1])
+    return is_static(operands) and bool((first <= last).all())
+
+
+def _static_ranges(spec: Spec, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray]:
     positions = np.arange(queries) + spec.offset
     first = np.zeros(queries, int) if spec.left is None else np.maximum(positions - spec.left, 0)
     last = np.full(queries, keys - 1) if spec.right is None else np.minimum(positions + spec.right, keys - 1)
     return first, last
 
 
-def dense(spec: Spec, operands: Operands) -> jax.Array:
-    """Which pairs are visible, as `[1, 1, T, S]`, `[B, 1, T, S]` or `[B, N, T, S]`: the shapes that masks may have."""
-    batch, queries, _, _ = operands.query.shape
-    per_head = operands.mask is not None and operands.mask.shape[1] > 1
-    is_shared = is_static(operands._replace(mask=None)) and not per_head
-    one_head = jax.ShapeDtypeStruct((1 if is_shared else batch, queries, 1, 1), operands.query.dtype)
-    return formula.geometry(spec, operands._replace(query=one_head), operands.key.shape[1])[1]
+def at_rows(array: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
+    """The part of an array that belongs to some queries, which are all of them if they are as many."""
+    return array if array.shape[axis] in (1, len(rows)) else jnp.take(array, rows, axis, mode="clip")
 
 
-def rows_with_keys(spec: Spec, operands: Operands) -> jax.Array:
-    """Which queries see any key, as an array that broadcasts to `[B, T, N]`."""
-    if is_static(operands) and operands.bias is None:
-        return jnp.asarray(rows_in_window(spec, operands.query.shape[1], operands.key.shape[1]))[:, None]
-    visible = dense(spec, operands)
-    return (visible if operands.bias is None else visible & (operands.bias != -jnp.inf)).any(-1).mT
+def positions(spec: Spec, operands: Operands, rows: jax.Array) -> jax.Array:
+    """Where some queries sit among the keys, as `[b, rows]`."""
+    if operands.offsets is None:
+        return rows[None] + spec.offset
+    return rows + total_offsets(spec, at_rows(operands.offsets, rows, 1))
+
+
+def key_ranges(spec: Spec, operands: Operands, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first key that the window and the lengths leave some queries, and the one after the last, as `[b, rows]`."""
+    position, keys = positions(spec, operands, rows), operands.key.shape[1]
+    first = jnp.zeros_like(position) if spec.left is None else jnp.clip(position - spec.left, 0, keys)
+    end = jnp.full_like(position, keys) if spec.right is None else jnp.clip(position + spec.right + 1, 0, keys)
+    if operands.key_lengths is not None:
+        end = jnp.minimum(end, operands.key_lengths[:, None])
+    if operands.query_lengths is not None:
+        end = jnp.where(rows < operands.query_lengths[:, None], end, 0)
+    return first, end
+
+
+def clamped(lengths: jax.Array | None, batch: int, tokens: int) -> jax.Array:
+    return jnp.full(batch, tokens, jnp.int32) if lengths is None else jnp.clip(lengths, 0, tokens)
 
 
 def within(lengths: jax.Array | None, tokens: int) -> jax.Array:
@@ -98,23 +113,3 @@ def within(lengths: jax.Array | None, tokens: int) -> jax.Array:
 def without_padding(array: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """Zeros `[B, tokens, N, size]` beyond the lengths, where it may hold NaN that a zero weight would not cancel."""
     return array if lengths is None else jnp.where(within(lengths, array.shape[1])[..., None, None], array, 0)
-
-
-def finite_bias(operands: Operands, dtype: Any) -> jax.Array | None:
-    """The bias as `[B or 1, N, T, S]`, clear of the values that the operators cannot take.
-
-    They hide keys behind the lowest float32, and an online softmax makes NaN of -inf. So -inf moves to just above
-    the lowest number of `dtype`, and every finite value stays above that.
-    """
-    if operands.bias is None:
-        return None
-    _, queries, heads, _ = operands.query.shape
-    keys = operands.key.shape[1]
-    lowest, zero = np.array(jnp.finfo(dtype).min, dtype), np.array(0, dtype)
-    hidden = np.nextafter(lowest, zero) if dtype == jnp.float32 else lowest
-    bias = operands.bias.astype(dtype)
-    bias = jnp.where(bias == -jnp.inf, hidden, jnp.maximum(bias, np.nextafter(hidden, zero)))
-    if has_lengths(operands):
-        rows, columns = within(operands.query_lengths, queries), within(operands.key_lengths, keys)
-        bias = jnp.where(rows[:, None, :, None] & columns[:, None, None, :], bias, 0)
-    return jnp.broadcast_to(bias, (bias.shape[0], heads, queries, keys))

@@ -9,6 +9,9 @@ import pytest
 from backends.ascend import workloads
 from backends.ascend.stand_in_fixture import CHIP
 from backends.ascend.workloads import INPUT, break_call
+from contract.calls import dense
+from contract.checking import Expected
+from contract.running import program, traced_inputs
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
@@ -53,6 +56,10 @@ def _twice(query, key, value):
     return jaxflash.attention(jaxflash.attention(query, key, value), key, value, is_causal=True)
 
 
+def _alibi(query, key, value):
+    return jaxflash.attention(query, query, query, alibi_slopes=np.array([0.5, 0.25], np.float32))
+
+
 def _unbatched(query, key, value):
     return jaxflash.attention(*(array.reshape(-1, *array.shape[2:]) for array in (query, key, value)), is_causal=True)
 
@@ -63,6 +70,8 @@ def _unbatched(query, key, value):
         jaxflash.attention,
         functools.partial(jaxflash.attention, is_causal=True, align="bottom_right"),
         functools.partial(jaxflash.attention, local_window_size=(2, 1), query_offset=1, scale=0.5),
+        functools.partial(jaxflash.attention, local_window_size=(2, 0), sinks=np.array([1, -2], np.float32)),
+        _alibi,
         _twice,
         _unbatched,
         jax.vmap(functools.partial(jaxflash.attention, is_causal=True)),
@@ -82,6 +91,18 @@ def test_inference_makes_no_host_copy(npu, ascend_stand_in, function):
     assert out.device == npu
     on_host = jitted(*jax.device_put(arrays, jax.devices("cpu")[0]))
     np.testing.assert_allclose(np.asarray(out, float), np.asarray(on_host, float), atol=4e-3)
+
+
+@pytest.mark.parametrize(("batch", "sinks_shape", "launches"), [(1, (8,), 1), (3, (8,), 1), (3, (3, 8), 3)])
+def test_gpt_oss_makes_no_host_copy(npu, ascend_stand_in, batch, sinks_shape, launches):
+    call = dense(20, heads=(8, 1), batch=(batch,), wanted=(), is_causal=True, local_window_size=(7, 0), sinks=True)
+    call.arguments["sinks"] = np.random.default_rng(0).standard_normal(sinks_shape, np.float32)
+    placed, jitted = jax.device_put(traced_inputs(call), npu), jax.jit(program(call, None))
+    jitted(placed)
+    with ascend_stand_in.counting() as counted:
+        results = jitted(placed)
+    assert counted["aclnnFlashAttentionScoreV3"] == launches and not any(counted[name] for name in COPIES)
+    Expected(call).judge(jax.device_get(results), "ascend")
 
 
 def test_other_operations_run_on_the_host_and_attention_on_their_npu(npu, ascend_stand_in):

@@ -19,11 +19,12 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxflash.backends.ascend import runtime
+from jaxflash.backends.ascend import operators, runtime
 
 SOURCES = Path(__file__).parent / "stand_in"
 BUILDS = Path(__file__).parents[3] / "build" / "cann-stand-in"
 CHIP = "Ascend910B3"
+NEWER_LIBRARY = "libopapi_transformer.so"  # has the operators that older releases lack
 
 
 def build():
@@ -34,11 +35,13 @@ def build():
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # test processes run side by side
         if not (folder / "libnnopbase.so").exists():
-            compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC"]
+            compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC", "-fopenmp-simd"]
             subprocess.run([*compiler, SOURCES / "runtime.cc", "-o", folder / "libascendcl.so"], check=True)
-            operators = [SOURCES / "prompt.cc", SOURCES / "score.cc", "-O1", "-fopenmp-simd"]
             linking = [f"-L{folder}", "-lascendcl", "-Wl,-rpath,$ORIGIN"]
-            subprocess.run([*compiler, *operators, *linking, "-o", folder / "libopapi.so"], check=True)
+            oldest = [SOURCES / "prompt.cc", SOURCES / "score.cc", "-O1"]
+            subprocess.run([*compiler, *oldest, *linking, "-o", folder / "libopapi.so"], check=True)
+            newer = [SOURCES / "newer_score.cc", SOURCES / "paged.cc", "-lopapi"]
+            subprocess.run([*compiler, *newer, *linking, "-o", folder / NEWER_LIBRARY], check=True)
             (folder / "libnnopbase.so").symlink_to("libascendcl.so")
     return folder
 
@@ -67,6 +70,11 @@ class StandIn:
     def last_call(self):
         return self._report()["last_call"]
 
+    def ran(self):
+        """The last operator, with its sparse mode and its kind of mask."""
+        call = self.last_call()
+        return call["operator"], (call["sparse_mode"], call["mask"])
+
     def fail(self, function, after=0):
         """Makes a function fail once, after that many further calls of it."""
         self.library.StandInFail(function.encode(), ctypes.c_int64(after))
@@ -91,6 +99,17 @@ class StandIn:
                 yield
             finally:
                 self.library.StandInSetChip(CHIP.encode())
+
+    @contextlib.contextmanager
+    def older_release(self):
+        """Tells jaxflash that the newer operators are missing, and checks that it calls none."""
+        names = [operators.FUSED_INFER, operators.SCORE_V3, *operators.GRADIENT_OF, *operators.GRADIENT_OF.values()]
+        oldest = ctypes.CDLL(str(self.folder / "libopapi.so"))
+        newer = [name for name in names if not hasattr(oldest, name)]
+        with pytest.MonkeyPatch.context() as patch, self.counting() as counted:
+            patch.setattr(runtime, "absences", lambda: dict.fromkeys(newer, "an older release"))
+            yield
+        assert newer and not any(counted[name] for name in newer)
 
     def python(self, *arguments, **variables):
         """Runs a Python process that finds the stand-in where it would find CANN. Returns its output."""

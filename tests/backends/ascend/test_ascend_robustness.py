@@ -12,9 +12,9 @@ from contract import support
 pytestmark = pytest.mark.parametrize("implementation", ["ascend"], indirect=True)
 
 
-@pytest.mark.parametrize("program", [workloads.inference, workloads.training], ids=["inference", "training"])
+@pytest.mark.parametrize("program", ["inference", "training", "decoding"])
 def test_a_failure_at_each_call(implementation, ascend_stand_in, program):
-    work = functools.partial(workloads.run, program, support.device(implementation))
+    work = functools.partial(workloads.run, getattr(workloads, program), support.device(implementation))
     right = work()
     with ascend_stand_in.counting() as counted:
         work()
@@ -40,5 +40,5 @@ def test_1000_calls_from_four_threads(implementation, ascend_stand_in):
 
     with ascend_stand_in.counting() as counted, ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeat, range(4)))
-    assert counted["aclnnPromptFlashAttentionV3"] + counted["aclnnFlashAttentionScoreGrad"] == 1000
+    assert counted["aclnnPromptFlashAttentionV3"] + counted["aclnnFlashAttentionUnpaddingScoreGradV4"] == 1000
     assert ascend_stand_in.live() == held

@@ -57,6 +57,7 @@ ACL_NAMES = {
     "kNd": "ACL_FORMAT_ND",
     "kHostToDevice": "ACL_MEMCPY_HOST_TO_DEVICE",
     "kDeviceToHost": "ACL_MEMCPY_DEVICE_TO_HOST",
+    "kDeterministic": "ACL_OPT_DETERMINISTIC",
     "kHugeFirst": "ACL_MEM_MALLOC_HUGE_FIRST",
 }
 
@@ -68,10 +69,12 @@ template <> struct Theirs<DataType> { using type = aclDataType; };
 template <> struct Theirs<Format> { using type = aclFormat; };
 template <> struct Theirs<CopyKind> { using type = aclrtMemcpyKind; };
 template <> struct Theirs<MallocPolicy> { using type = aclrtMemMallocPolicy; };
+template <> struct Theirs<SystemOption> { using type = aclSysParamOpt; };
 #define DECLARED(symbol, ...) auto* symbol##_check = static_cast<Theirs<__VA_ARGS__>::type*>(&::symbol);
 #define TYPEDEFED(symbol, ...) static_assert(std::is_same_v<Theirs<__VA_ARGS__>::type*, _##symbol>);
 JAXFLASH_ACL_RUNTIME(DECLARED)
 JAXFLASH_ACL_DESCRIPTORS(TYPEDEFED)
+DECLARED(aclrtCtxSetSysParamOpt, std::remove_pointer_t<decltype(Functions().aclrtCtxSetSysParamOpt.address)>)
 static_assert(std::is_same_v<Launch*, OpApiFunc>);
 static_assert(sizeof(aclDataType) == sizeof(DataType) && sizeof(aclFormat) == sizeof(Format));
 static_assert(sizeof(aclrtMemcpyKind) == sizeof(CopyKind) && sizeof(aclrtMemMallocPolicy) == sizeof(MallocPolicy));
@@ -82,7 +85,7 @@ def test_cann_declarations():
     folder = _headers("torch-npu==2.14.0", r"third_party/acl/inc/.*\.h$|op_api_common_base\.h$")
     # The rest of that header needs PyTorch.
     typedefs = re.findall(
-        r"(?:typedef [^;]*\(\*_acl(?:Create|Destroy)(?:Tensor|IntArray)\)|using OpApiFunc)[^;]*;",
+        r"(?:typedef [^;]*\(\*_acl(?:Create|Destroy)(?:Tensor|TensorList|IntArray)\)|using OpApiFunc)[^;]*;",
         next(folder.rglob("op_api_common_base.h")).read_text(),
     )
     lines = ["#include <acl/acl.h>", f'#include "{OURS / "acl.h"}"', *typedefs]

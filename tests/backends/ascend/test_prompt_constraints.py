@@ -93,6 +93,7 @@ A2 = [
     (int8(quant_offset2=1.0), "quant_offset2 must be None without quant_scale2"),
     (call(deq_scale2=1.0), "deq_scale2 must be None unless query is int8"),
     (call(quant_scale2=array(1, dtype="bfloat16")), "quant_scale2 must be float32 where query is float16"),
+    (call((1, 6, 65, 16), (1, 6, 1, 16)), "at most 64 heads for each KV head"),
     (call(quant_scale2=floats(32)), "must hold 1 number, or 128"),
     (call((2, 6, 4, 16), quant_scale2=floats(64)), "a per-channel quant_scale2 needs a head size"),
     (call(quant_scale2=floats(128), quant_offset2=floats(4, 32)), "quant_offset2 must have quant_scale2's shape"),
@@ -107,8 +108,8 @@ A2 = [
 INFERENCE_CARD = [
     (packed(), "input_layout must be BSH, BSND, BNSD or BNSD_BSND"),
     (call(dtype="bfloat16"), "query must be float16"),
-    (call((301, 1, 32), input_layout="BSH", num_heads=1), "at most 300 in layout BSH"),
-    (call((129, 1, 1, 32)), "at most 128 in layout BSND"),
+    (call((129, 1, 32), input_layout="BSH", num_heads=1), "at most 128 on"),
+    (call((129, 1, 1, 32)), "at most 128 on"),
     (call((1, 65536, 1, 32)), "at most 65535 tokens"),
     (call(key=(2, 6, 2, 32)), "as many KV heads as heads"),
     (call(pse_shift=array(2, 4, 6, 6)), "pse_shift must be None"),
@@ -124,6 +125,7 @@ INFERENCE_CARD = [
 AT_THE_LIMITS = [
     call((65536, 1, 1, 8)),
     call((128, 1, 1, 12)),
+    call((1, 6, 64, 16), (1, 6, 1, 16)),
     call((1, 256, 1, 512), input_layout="BNSD"),
     call((1, 20971520, 1, 16)),
     packed((65536, 128, 192)),

@@ -147,6 +147,16 @@ def test_float_to_int8(implementation, dtype, scale, offset):
     assert_rounds(out, expected(*inputs(dtype)) * np.asarray(scale, float) + (0 if offset is None else offset), np.int8)
 
 
+def test_inference_cards_zero_the_rows_that_see_no_key(implementation, ascend_stand_in):
+    arrays = inputs(queries=(2, 128, 2, 16), keys=(2, 128, 2, 16))
+    visible = np.random.default_rng(0).random((128, 128)) < 0.02
+    options = {"atten_mask": ~visible, "next_tokens": 0, "actual_seq_lengths_kv": [128, 40], "inner_precise": 2}
+    with ascend_stand_in.chip("Ascend310P3"):
+        out = prompt_flash_attention(*map(_to_bnsd, arrays), input_layout="BNSD", **options)
+    within = np.arange(128) < np.array([128, 40])[:, None, None, None]
+    assert_rounds(_to_bnsd(out), expected(*arrays, np.tril(visible) & within))
+
+
 def test_empty_arrays(implementation):
     query, key, value = inputs()
     assert prompt_flash_attention(query[:, :0], key, value).shape == (BATCH, 0, HEADS, SIZE)

@@ -12,7 +12,7 @@ from jaxflash.ascend import prompt_flash_attention
 INPUT = np.random.default_rng(0).standard_normal((2, 6, 2, 16)).astype(np.float16)
 
 # These run in destructors, which try again instead of raising.
-RELEASES = {"aclrtFree", "aclDestroyTensor", "aclDestroyIntArray", "aclrtSetCurrentContext"}
+RELEASES = {"aclrtFree", "aclDestroyTensor", "aclDestroyTensorList", "aclDestroyIntArray", "aclrtSetCurrentContext"}
 
 
 @jax.jit
@@ -22,8 +22,16 @@ def inference(array, lengths):
 
 @jax.jit
 def training(array, lengths):
-    attend = functools.partial(jaxflash.attention, key_value_seq_lengths=lengths, implementation="ascend")
+    attend = functools.partial(
+        jaxflash.attention, key_value_seq_lengths=lengths, reproducible=True, implementation="ascend"
+    )
     return jax.grad(lambda array: attend(array, array, array).sum())(array)
+
+
+@jax.jit
+def decoding(array, lengths):
+    pages = np.resize(INPUT, (2, 16, 2, 16))
+    return jaxflash.paged_attention(array[:, :1], pages, pages, np.array([[1], [0]]), lengths, implementation="ascend")
 
 
 def run(program, device, array=INPUT):

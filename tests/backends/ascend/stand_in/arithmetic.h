@@ -20,6 +20,8 @@ inline bool OneOf(int64_t value, std::initializer_list<int64_t> allowed) {
 
 inline bool IsChip(const char* prefix) { return Chip().starts_with(prefix); }
 
+inline bool IsA2OrA3() { return IsChip("Ascend910B") || IsChip("Ascend910_93"); }
+
 inline aclTensor Required(const aclTensor* tensor) {
   if (!tensor) throw Refusal{kNullPointer, "a required tensor is null"};
   return Resolve(tensor);
@@ -97,6 +99,24 @@ struct Axes {
   }
 };
 
+struct Sequence {
+  int64_t entry, first_query, queries, first_key, keys;
+};
+
+// Those of layout TND, from running totals.
+inline std::vector<Sequence> PackedSequences(const Shape& query_ends, const Shape& key_ends, int64_t queries,
+                                             int64_t keys) {
+  REQUIRE(!query_ends.empty() && query_ends.size() == key_ends.size());
+  REQUIRE(query_ends.back() <= queries && key_ends.back() <= keys);
+  std::vector<Sequence> sequences;
+  for (size_t index = 0; index < query_ends.size(); ++index) {
+    const int64_t first_query = index ? query_ends[index - 1] : 0, first_key = index ? key_ends[index - 1] : 0;
+    REQUIRE(query_ends[index] >= first_query && key_ends[index] >= first_key);
+    sequences.push_back({0, first_query, query_ends[index] - first_query, first_key, key_ends[index] - first_key});
+  }
+  return sequences;
+}
+
 // Where a row starts in a mask or a position encoding of 2 to 4 axes, whose leading axes may broadcast.
 inline int64_t RowStart(const Shape& shape, int64_t entry, int64_t head, int64_t row) {
   const size_t rank = shape.size();
@@ -137,10 +157,9 @@ struct Sparsity {
     return mode == 0 ? hidden_row[j] || outside : mode == 1 ? hidden_row[j] : mode == 4 ? outside : ahead > 0;
   }
 
-  std::string Describe(const char* name) const {
-    const char* kind = !mask.address ? "none" : is_compressed() ? "compressed" : "dense";
-    return std::string("{\"operator\": \"") + name + "\", \"mask\": \"" + kind +
-           "\", \"sparse_mode\": " + std::to_string(mode) + "}";
+  std::string Describe() const {
+    const std::string kind = !mask.address ? "none" : is_compressed() ? "compressed" : "dense";
+    return "\"mask\": \"" + kind + "\", \"sparse_mode\": " + std::to_string(mode);
   }
 };
 
@@ -172,6 +191,12 @@ struct Softmax {
   explicit Softmax(const Numbers& scores) {
     for (const float score : scores) max = std::max(max, score);
     for (const float score : scores) sum += score == -INFINITY ? NAN : Exp(double{score} - max);
+  }
+
+  void Join(float sink) {
+    const float joined = std::max(max, sink);
+    sum = sum * Exp(double{max} - joined) + Exp(double{sink} - joined);
+    max = joined;
   }
 
   bool is_empty() const { return max == kHiddenScore; }

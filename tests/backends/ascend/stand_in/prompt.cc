@@ -5,9 +5,8 @@ namespace {
 
 constexpr char kName[] = "aclnnPromptFlashAttentionV3";
 
-struct Sequence {
-  int64_t entry, first_query, queries, first_key, keys;
-};
+// The inference cards hide a key by adding this to its score, and know an empty row by a maximum of exactly this.
+constexpr float kPenalty = -10000;
 
 struct Prompt {
   aclTensor query, key, value, pse, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2, out;
@@ -29,30 +28,23 @@ struct Prompt {
 };
 
 std::vector<Sequence> Prompt::Sequences() const {
+  if (layout == "TND") return PackedSequences(query_lengths, key_lengths, q.tokens, k.tokens);
+  const auto length = [&](const Shape& lengths, int64_t entry, int64_t whole) {
+    REQUIRE(lengths.size() <= 1 || std::ssize(lengths) >= q.batch);
+    const int64_t given = lengths.empty() ? whole : lengths[lengths.size() == 1 ? 0 : entry];
+    REQUIRE(0 <= given && given <= whole);
+    return given;
+  };
   std::vector<Sequence> sequences;
-  if (layout == "TND") {
-    REQUIRE(!query_lengths.empty() && query_lengths.size() == key_lengths.size());
-    for (size_t index = 0; index < query_lengths.size(); ++index) {
-      const int64_t first_query = index ? query_lengths[index - 1] : 0, first_key = index ? key_lengths[index - 1] : 0;
-      sequences.push_back(
-          {0, first_query, query_lengths[index] - first_query, first_key, key_lengths[index] - first_key});
-    }
-  } else {
-    const auto length = [&](const Shape& lengths, int64_t entry, int64_t whole) {
-      REQUIRE(lengths.size() <= 1 || std::ssize(lengths) >= q.batch);
-      return lengths.empty() ? whole : lengths[lengths.size() == 1 ? 0 : entry];
-    };
-    for (int64_t entry = 0; entry < q.batch; ++entry)
-      sequences.push_back({entry, 0, length(query_lengths, entry, q.tokens), 0, length(key_lengths, entry, k.tokens)});
-  }
-  for (const Sequence& s : sequences)
-    REQUIRE(s.queries >= 0 && s.keys >= 0 && s.first_query + s.queries <= q.tokens && s.first_key + s.keys <= k.tokens);
+  for (int64_t entry = 0; entry < q.batch; ++entry)
+    sequences.push_back({entry, 0, length(query_lengths, entry, q.tokens), 0, length(key_lengths, entry, k.tokens)});
   return sequences;
 }
 
 void Prompt::Check() const {
   REQUIRE(OneOf(query.dtype, {kFloat16, kBf16, kInt8}) && key.dtype == query.dtype && value.dtype == query.dtype);
-  REQUIRE(heads % kv_heads == 0 && heads <= 256 && q.size <= 512 && 0 <= inner_precise && inner_precise <= 3);
+  REQUIRE(heads % kv_heads == 0 && heads / kv_heads <= 64);
+  REQUIRE(heads <= 256 && q.size <= 512 && 0 <= inner_precise && inner_precise <= 3);
   REQUIRE(k.batch == q.batch && k.size == q.size && v.batch == k.batch && v.tokens == k.tokens);
   REQUIRE(o.batch == q.batch && o.tokens == q.tokens && o.size == v.size && (layout == "TND" || v.size == q.size));
   const auto covers = [&](const Shape& shape) { return shape.end()[-2] >= q.tokens && shape.back() >= k.tokens; };
@@ -74,13 +66,13 @@ void Prompt::CheckProduct() const {
   const int64_t tokens = std::max(q.tokens, k.tokens);
   const bool has_mask = sparsity.mask.address;
   if (IsChip("Ascend310P")) {
-    REQUIRE(layout != "TND" && q.batch <= (layout == "BSH" ? 300 : 128) && tokens <= 65535);
+    REQUIRE(layout != "TND" && q.batch <= 128 && tokens <= 65535);
     REQUIRE(query.dtype == kFloat16 && out.dtype == kFloat16 && !pse.address && sparsity.mode == 0);
     REQUIRE(!has_mask || (sparsity.mask.dtype == kBool && q.tokens == k.tokens && q.tokens % 128 == 0));
     REQUIRE(sparsity.pre_tokens == kUnlimited && OneOf(sparsity.next_tokens, {0, kUnlimited}));
     return;
   }
-  REQUIRE(IsChip("Ascend910B") || IsChip("Ascend910_93"));
+  REQUIRE(IsA2OrA3());
   const bool is_aligned = query.dtype == kInt8 ? q.size % 32 == 0 : 2 * q.size % 16 == 0;
   REQUIRE(q.batch <= (is_aligned ? 65536 : 128) && tokens <= 20971520);
   if (layout == "BSH" || layout == "BSND") REQUIRE(heads * q.size < 65535);
@@ -121,7 +113,7 @@ void Prompt::CheckQuantisation() const {
 void Prompt::Run() const {
   const Numbers queries = Read(query), keys = Read(key), values = Read(value), shifts = Read(pse);
   const Numbers out_scales = Read(quant_scale2), out_offsets = Read(quant_offset2);
-  const bool is_int8 = query.dtype == kInt8, is_finite = AllFinite(values);
+  const bool is_int8 = query.dtype == kInt8, is_finite = AllFinite(values), is_card = IsChip("Ascend310P");
   const double score_factor = scale * (is_int8 ? Read(deq_scale1)[0] : 1);
   const double weight_factor = is_int8 ? Read(quant_scale1)[0] : 1, sum_factor = is_int8 ? Read(deq_scale2)[0] : 1;
   const char* hidden = sparsity.Load();
@@ -136,13 +128,16 @@ void Prompt::Run() const {
         const char* hidden_row = hidden ? hidden + RowStart(sparsity.mask.shape, s.entry, head, i) : nullptr;
         Numbers scores(s.keys, kHiddenScore);
         for (int64_t j = 0; j < s.keys; ++j) {
-          if (sparsity.Hides(hidden_row, i, j, s.keys - s.queries)) continue;
+          const bool is_hidden = sparsity.Hides(hidden_row, i, j, s.keys - s.queries);
+          if (is_hidden && !is_card) continue;
           scores[j] = score_factor * Dot(row, &keys[k.At(s.entry, s.first_key + j, kv_head)], q.size);
+          if (is_hidden) scores[j] += kPenalty;
           if (pse.address) scores[j] += shifts[RowStart(pse.shape, s.entry, head, i) + j];
         }
         const Softmax softmax(scores);
+        const bool is_empty = is_card ? softmax.max == kPenalty : softmax.is_empty();
         std::vector<double> sums(v.size);
-        for (int64_t j = 0; j < s.keys && !(corrects && softmax.is_empty()); ++j) {
+        for (int64_t j = 0; j < s.keys && !(corrects && is_empty); ++j) {
           const double weight = is_int8 ? ToInt8(softmax(scores[j]) * weight_factor) : softmax(scores[j]);
           if (weight == 0 && is_finite) continue;
           Accumulate(sums.data(), weight, &values[v.At(s.entry, s.first_key + j, kv_head)], v.size);
@@ -192,12 +187,9 @@ extern "C" int aclnnPromptFlashAttentionV3GetWorkspaceSize(
                       name};
     call.Check();
     Plan(
-        kName, call.sparsity.Describe(kName),
-        {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.out}, [call] { call.Run(); },
-        workspace_bytes, executor);
+        kName, call.sparsity.Describe(), {call.query, call.key, call.value, call.pse, call.sparsity.mask, call.out},
+        [call] { call.Run(); }, workspace_bytes, executor);
   });
 }
 
-extern "C" int aclnnPromptFlashAttentionV3(void* workspace, uint64_t bytes, aclOpExecutor* executor, void* stream) {
-  return Launch(kName, workspace, bytes, executor, stream);
-}
+extern "C" SECOND_PHASE(aclnnPromptFlashAttentionV3)

@@ -15,7 +15,7 @@ struct aclOpExecutor {
   std::vector<aclTensor> tensors;
   std::function<void()> work;
   uint64_t workspace_bytes;
-  bool repeatable = false;
+  bool deterministic, repeatable = false;
 };
 
 namespace {
@@ -39,8 +39,9 @@ struct State {
   std::string chip = "Ascend910B3", last_call;
   int devices = std::getenv("STAND_IN_DEVICES") ? std::atoi(std::getenv("STAND_IN_DEVICES")) : 2;
   int users[kMaxDevices] = {};  // a device's context is the address of its entry
+  bool deterministic[kMaxDevices] = {};
   std::map<char*, Block> blocks;
-  std::set<const void*> tensors, arrays, executors;
+  std::set<const void*> tensors, lists, arrays, executors;
   std::set<Stream*> streams;
   std::map<std::string, int64_t> counts;
   std::map<std::string, int64_t> calls_before_failure;
@@ -90,9 +91,9 @@ int64_t aclTensor::size() const {
   return product;
 }
 
-int64_t aclTensor::bytes() const {
+int64_t aclTensor::element_bytes() const {
   const bool is_half = dtype == kFloat16 || dtype == kBf16, is_word = dtype == kFloat || dtype == kInt32;
-  return size() * (dtype == kUint64 ? 8 : is_word ? 4 : is_half ? 2 : 1);
+  return dtype == kUint64 ? 8 : is_word ? 4 : is_half ? 2 : 1;
 }
 
 int Enter(const char* function, const std::function<void()>& body) {
@@ -120,27 +121,39 @@ aclTensor Resolve(const aclTensor* tensor) {
   return *tensor;
 }
 
+aclTensor Resolve(const aclTensorList* list) {
+  REQUIRE(state.lists.count(list) && list->tensors.size() == 1);
+  return Resolve(list->tensors[0]);
+}
+
 Shape Resolve(const aclIntArray* array) {
   REQUIRE(!array || state.arrays.count(array));
   return array ? array->values : Shape{};
 }
 
-char* Storage(const aclTensor& tensor) { return Find(tensor.address, tensor.bytes()); }
+char* Storage(const aclTensor& tensor) {
+  const int64_t width = tensor.element_bytes();
+  return Find(tensor.address, (tensor.offset + tensor.size()) * width) + tensor.offset * width;
+}
 
 const std::string& Chip() { return state.chip; }
 
-void Plan(const char* name, std::string description, std::vector<aclTensor> tensors, std::function<void()> work,
-          uint64_t* workspace_bytes, aclOpExecutor** executor) {
+void Plan(const std::string& name, const std::string& description, std::vector<aclTensor> tensors,
+          std::function<void()> work, uint64_t* workspace_bytes, aclOpExecutor** executor) {
   if (!workspace_bytes || !executor) throw Refusal{kNullPointer, "nowhere to put the executor"};
-  *workspace_bytes = 512 + tensors[0].bytes();
-  *executor = new aclOpExecutor{name, CurrentDevice(), std::move(tensors), std::move(work), *workspace_bytes};
+  *workspace_bytes = 512 + tensors[0].size() * tensors[0].element_bytes();
+  const bool deterministic = state.deterministic[CurrentDevice()];
+  *executor =
+      new aclOpExecutor{name, CurrentDevice(), std::move(tensors), std::move(work), *workspace_bytes, deterministic};
   state.executors.insert(*executor);
-  state.last_call = std::move(description);
+  state.last_call = "{\"operator\": \"" + name + "\", \"deterministic\": " + (deterministic ? "true, " : "false, ") +
+                    description + "}";
 }
 
 int Launch(const char* name, void* workspace, uint64_t workspace_bytes, aclOpExecutor* executor, void* stream) {
   const int status = Enter(name, [&] {
     REQUIRE(state.executors.count(executor) && executor->name == name && executor->device == CurrentDevice());
+    REQUIRE(executor->deterministic == state.deterministic[executor->device]);
     REQUIRE(workspace_bytes >= executor->workspace_bytes && !IsQueued(workspace));
     std::memset(Find(workspace, workspace_bytes), kPoison, workspace_bytes);
     FindStream(stream).queue.push_back(*executor);
@@ -202,6 +215,13 @@ int aclrtSetCurrentContext(void* handle) {
   });
 }
 
+int aclrtCtxSetSysParamOpt(int option, int64_t value) {
+  return Enter(__func__, [&] {
+    REQUIRE(option == 0 && (value == 0 || value == 1));
+    state.deterministic[CurrentDevice()] = value;
+  });
+}
+
 int aclrtCreateStream(void** stream) {
   return Enter(__func__, [&] { *stream = *state.streams.insert(new Stream{CurrentDevice(), {}}).first; });
 }
@@ -244,8 +264,9 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, DataType dtype, 
                            int format, const int64_t* storage_shape, uint64_t storage_rank, void* data) {
   aclTensor* tensor = nullptr;
   Enter(__func__, [&] {
-    const aclTensor described{{shape, shape + rank}, dtype, static_cast<char*>(data)};
-    REQUIRE(format == 2 && offset == 0 && described.shape == Shape(storage_shape, storage_shape + storage_rank));
+    const aclTensor described{{shape, shape + rank}, dtype, static_cast<char*>(data), offset};
+    const aclTensor stored{{storage_shape, storage_shape + storage_rank}, dtype, described.address};
+    REQUIRE(format == 2 && offset >= 0 && offset + described.size() <= stored.size());
     for (int64_t axis = rank - 1, dense = 1; axis >= 0; dense *= shape[axis--]) REQUIRE(strides[axis] == dense);
     state.tensors.insert(tensor = new aclTensor(described));
   });
@@ -260,6 +281,20 @@ aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t count) {
 
 int aclDestroyTensor(const aclTensor* tensor) {
   return Enter(__func__, [&] { Destroy(state.tensors, tensor); });
+}
+
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t count) {
+  aclTensorList* list = nullptr;
+  Enter(__func__, [&] { state.lists.insert(list = new aclTensorList{{tensors, tensors + count}}); });
+  return list;
+}
+
+int aclDestroyTensorList(const aclTensorList* list) {
+  return Enter(__func__, [&] {
+    REQUIRE(state.lists.count(list));
+    for (const aclTensor* tensor : list->tensors) Destroy(state.tensors, tensor);
+    Destroy(state.lists, list);
+  });
 }
 
 int aclDestroyIntArray(const aclIntArray* array) {
@@ -301,6 +336,7 @@ const char* StandInReport() {
   const std::lock_guard lock(state.mutex);
   std::map<std::string, int64_t> live{{"blocks", state.blocks.size()},
                                       {"tensors", state.tensors.size()},
+                                      {"lists", state.lists.size()},
                                       {"arrays", state.arrays.size()},
                                       {"executors", state.executors.size()},
                                       {"streams", state.streams.size()},

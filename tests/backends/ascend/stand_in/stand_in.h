@@ -18,9 +18,14 @@ struct aclTensor {
   Shape shape;
   DataType dtype;
   char* address;
+  int64_t offset = 0;  // in elements
 
   int64_t size() const;
-  int64_t bytes() const;
+  int64_t element_bytes() const;
+};
+
+struct aclTensorList {
+  std::vector<const aclTensor*> tensors;
 };
 
 struct aclIntArray {
@@ -42,6 +47,7 @@ int Enter(const char* function, const std::function<void()>& body);
 
 // A copy of a live descriptor of memory on the current device. For a null pointer, its address is null.
 aclTensor Resolve(const aclTensor* tensor);
+aclTensor Resolve(const aclTensorList* list_of_one);
 Shape Resolve(const aclIntArray* array);
 
 // The host memory behind a tensor.
@@ -49,7 +55,12 @@ char* Storage(const aclTensor& tensor);
 
 const std::string& Chip();
 
-// The two phases. `description` is JSON, for the tests to read.
-void Plan(const char* name, std::string description, std::vector<aclTensor> tensors, std::function<void()> work,
-          uint64_t* workspace_bytes, aclOpExecutor** executor);
+// The two phases. `description` is fields of a JSON object, for the tests to read.
+void Plan(const std::string& name, const std::string& description, std::vector<aclTensor> tensors,
+          std::function<void()> work, uint64_t* workspace_bytes, aclOpExecutor** executor);
 int Launch(const char* name, void* workspace, uint64_t workspace_bytes, aclOpExecutor* executor, void* stream);
+
+#define SECOND_PHASE(name)                                                           \
+  int name(void* workspace, uint64_t bytes, aclOpExecutor* executor, void* stream) { \
+    return Launch(#name, workspace, bytes, executor, stream);                        \
+  }
