@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^(?P<not_run><!-- not run: .*? -->\s*)?```python\n(?P<code>(?s:.*?))^```", re.MULTILINE)
-LOCAL_LINK = re.compile(r"\]\((?!\w+:|#)([^)#\s]+)")
+LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,15 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(code, namespace)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
-    assert [link for link in LOCAL_LINK.findall(prose) if not (page.parent / link).exists()] == []
+    for file, anchor in LOCAL_LINK.findall(prose):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

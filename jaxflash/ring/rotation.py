@@ -60,8 +60,8 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
         return totals
 
     totals = visit([None] * ring.chunks, own_keys, 0, _AT_HOME)
-    for hops in ring.sweeps():
-        totals = ring.sweep(hops, own_keys, visit, totals)
+    for hops in ring.trips():
+        totals = ring.travel(hops, own_keys, visit, totals)
     outputs = _join(totals, operands)
     outputs = outputs._replace(out=outputs.out.astype(operands.query.dtype))
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
@@ -109,8 +109,8 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
         return totals
 
     totals = visit([Gradients()] * ring.chunks, own_keys, 0, _AT_HOME)
-    for hops in ring.sweeps():
-        totals = _shift_key_gradients(ring, ring.sweep(hops, own_keys, visit, totals), -hops[-1])
+    for hops in ring.trips():
+        totals = _shift_key_gradients(ring, ring.travel(hops, own_keys, visit, totals), -hops[-1])
     per_token = _join([(total.query, total.key, total.value) for total in totals], operands)
     shared = ((total.sinks, total.scale, total.captured) for total in totals)
     sinks, scale, captured = jax.tree.map(lambda *parts: sum(parts), *shared)

@@ -77,7 +77,7 @@ class Ring:
         """Every device at every one of these hops, for deciding while tracing what holds for all of them."""
         return np.arange(self.devices)[:, None], np.array(hops)[None]
 
-    def sweeps(self) -> list[range]:
+    def trips(self) -> list[range]:
         """The hops to make: the fewest, one way round the ring and then the other, that reach every visible key."""
         if self.query_chunk_size == 0 or self.key_chunk_size == 0:
             return []
@@ -97,7 +97,7 @@ class Ring:
         permutation = [(device, (device + hops) % self.devices) for device in range(self.devices)]
         return jax.lax.ppermute(tree, self.axis_name, permutation)
 
-    def sweep(
+    def travel(
         self, hops: range, block: Tree, visit: Callable[[State, Tree, Index, range], State], state: State
     ) -> State:
         """Folds `visit(state, block, hop, the hops that it may be)` over the blocks that arrive at these hops.

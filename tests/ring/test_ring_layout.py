@@ -13,7 +13,7 @@ ZIGZAG_OF_FOUR = np.array([0, 1, 14, 15, 2, 3, 12, 13, 4, 5, 10, 11, 6, 7, 8, 9]
 
 
 def hops_of(ring):
-    return [hop for sweep in ring.sweeps() for hop in sweep]
+    return [hop for trip in ring.trips() for hop in trip]
 
 
 @pytest.mark.parametrize(("devices", "chunks"), list(itertools.product([1, 2, 5, 8], [1, 2])))
