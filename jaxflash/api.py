@@ -42,6 +42,7 @@ def attention(
     dropout_rng: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
 ) -> Any:
     """Scaled dot-product attention in linear memory: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -84,6 +85,7 @@ def attention(
             broadcasts to `[..., N]`.
         precision: "highest" makes float32 products on a GPU more exact. None follows `jax.default_matmul_precision`.
         reproducible: makes gradients bit-identical from run to run, as the forward pass always is.
+        forward_mode: lets `jax.jvp`, `jax.linearize` and `jax.jacfwd` through. Second derivatives do not need it.
 
     Returns:
         `out` `[..., T, N, Dv]` in the dtype of query, or `(out, L)` with L float32 `[..., T, N]`.
@@ -113,6 +115,7 @@ def attention(
         dropout_rng=dropout_rng,
         precision=precision,
         reproducible=reproducible,
+        forward_mode=forward_mode,
     )
     return _attention(options, arrays)
 
@@ -139,6 +142,7 @@ def attention_varlen(
     dropout_rng: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
+    forward_mode: bool = False,
 ) -> Any:
     """Attention within each of n sequences that are packed end to end. The options are those of `attention`.
 
@@ -173,6 +177,7 @@ def attention_varlen(
         dropout_rng=dropout_rng,
         precision=precision,
         reproducible=reproducible,
+        forward_mode=forward_mode,
     )
     is_shared = cu_seqlens_k is None or (
         cu_seqlens_k is cu_seqlens_q and arrays.query.shape[:1] == arrays.key.shape[:1]

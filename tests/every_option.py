@@ -39,13 +39,14 @@ def make(batch=(2,), heads=4, kv_heads=2, *, bias=None, mask=None, only=None, se
     return {name: jnp.asarray(arrays[name]) for name in names}
 
 
-def attend(arrays, implementation=None):
+def attend(arrays, implementation=None, **others):
     """`(out, L)`."""
     options = dict(arrays)
     if "query_ids" in options:
         options["segment_ids"] = options.pop("query_ids"), options.pop("key_ids")
     return jaxflash.attention(
         **options,
+        **others,
         is_causal=True,
         align="bottom_right",
         dropout_rate=0.25 if "dropout_rng" in arrays else 0.0,

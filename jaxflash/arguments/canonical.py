@@ -119,6 +119,7 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
         dropout_rate=options.dropout_rate,
         highest_precision=options.highest_precision and query.dtype == jnp.float32,
         reproducible=options.reproducible,
+        forward_mode=options.forward_mode,
         page_size=page_size,
         implementation=options.implementation,
         residuals=options.return_residual,

@@ -43,6 +43,7 @@ class Options(NamedTuple):
     dropout_rate: float
     highest_precision: bool
     reproducible: bool
+    forward_mode: bool
     implementation: str | None
     return_residual: bool
     finite_residuals: bool

@@ -56,6 +56,7 @@ def parse(
     dropout_rng: Any = None,
     precision: Any = None,
     reproducible: Any = False,
+    forward_mode: Any = False,
     **unknown: Any,
 ) -> tuple[Options, Arrays]:
     """Takes the arguments of `jaxflash.attention`."""
@@ -71,6 +72,7 @@ def parse(
         dropout_rate=options.dropout_rate(dropout_rate, dropout_rng),
         highest_precision=options.is_highest(precision),
         reproducible=options.flag("reproducible", reproducible),
+        forward_mode=options.flag("forward_mode", forward_mode),
         implementation=options.implementation(implementation),
         return_residual=options.flag("return_residual", return_residual),
         finite_residuals=jax.config.jax_debug_infs,  # type: ignore[attr-defined]

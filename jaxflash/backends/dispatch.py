@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflash.backends import blockwise, reference
 from jaxflash.backends.protocol import Backend
-from jaxflash.core.spec import MAX_HEAD_SIZE, Operands, Spec, Wanted, features
+from jaxflash.core.spec import MAX_HEAD_SIZE, Gradients, Operands, Spec, Wanted, features
 
 ASCEND_PLATFORM = "jaxflash_ascend"
 DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", "tpu": "tpu", ASCEND_PLATFORM: "ascend"}
@@ -66,6 +66,15 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
     if spec.implementation:
         raise ValueError(f"implementation={name!r} cannot serve this call: {served}")
     return Choice("blockwise", blockwise, f"the {name} backend cannot serve this call: {served}", True)
+
+
+def choose_along(spec: Spec, operands: Operands, directions: list[Gradients], wanted: Wanted | None) -> Choice:
+    """The backend for a tangent, or for the `wanted` gradients' derivative. Where no kernel has it, blockwise does."""
+    choice = choose(spec, operands)
+    serves = getattr(choice.backend, "serves_direction", None)
+    if serves and len(directions) == 1 and serves(spec, operands, directions[0], wanted):
+        return choice
+    return Choice("blockwise", blockwise, "no kernel has this derivative")
 
 
 def is_empty(operands: Operands) -> bool:

@@ -2,6 +2,10 @@
 
 `SERVES` names the fields of `core.spec` that the backend implements, and `d_bias` and so on for their gradients.
 `dispatch` refuses a call that uses any other, before it asks `refusal`. The reference serves everything.
+
+A backend with kernels for further derivatives also has `serves_direction(spec, operands, direction, wanted)`.
+Where that is true, it gets the calls of `tangent` (if `wanted` is None) or of `backward` with that one direction, as
+`reference.derivatives` defines them. The blockwise backend gets all others.
 """
 
 from typing import Protocol

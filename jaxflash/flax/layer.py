@@ -25,6 +25,7 @@ _CONSTRUCTOR_OPTIONS = (
     "mask_mod",
     "implementation",
     "reproducible",
+    "forward_mode",
 )
 
 

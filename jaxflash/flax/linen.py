@@ -26,7 +26,7 @@ class MultiHeadAttention(linen.MultiHeadDotProductAttention):
         position_encoding: Applied to queries and keys before the cache, as `f(x, positions)` with x
             `[..., T, heads, D]` and integer positions that broadcast to `[..., T]`. Rotary embeddings go here.
         scale, is_causal, local_window_size, align, softcap, alibi_slopes, score_mod, mask_mod, implementation,
-        reproducible:
+        reproducible, forward_mode:
             As in `jaxflash.attention`.
     """
 
@@ -45,6 +45,7 @@ class MultiHeadAttention(linen.MultiHeadDotProductAttention):
     reproducible: bool = False
     score_mod: Callable[..., jax.Array] | None = None
     mask_mod: Callable[..., jax.Array] | None = None
+    forward_mode: bool = False
 
     @linen.compact
     def __call__(  # type: ignore[override]

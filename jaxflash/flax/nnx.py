@@ -22,7 +22,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         position_encoding: Applied to queries and keys before the cache, as `f(x, positions)` with x
             `[..., T, heads, D]` and integer positions that broadcast to `[..., T]`. Rotary embeddings go here.
         scale, is_causal, local_window_size, align, softcap, alibi_slopes, score_mod, mask_mod, implementation,
-        reproducible:
+        reproducible, forward_mode:
             As in `jaxflash.attention`.
     """
 
@@ -44,6 +44,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         mask_mod: Callable[..., jax.Array] | None = None,
         implementation: str | None = None,
         reproducible: bool = False,
+        forward_mode: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, rngs=rngs, attention_fn=attention_fn, **kwargs)
@@ -60,6 +61,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.mask_mod = mask_mod
         self.implementation = implementation
         self.reproducible = reproducible
+        self.forward_mode = forward_mode
 
     def __call__(  # type: ignore[override]
         self,

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxflash.core import meshes
 from jaxflash.core.spec import Cotangents, Operands, Outputs, Spec, Wanted
 from jaxflash.transforms import debugging, primitives
+from jaxflash.transforms.directions import CHECKPOINT_NAME, named
 from jaxflash.transforms.passes import Pass
 
 Result = tuple[jax.Array, jax.Array | None]
 
-CHECKPOINT_NAME = "jaxflash_outputs"
 # For `jax.checkpoint`: keeps each call's output and L, so that the backward pass need not run the forward kernel again.
 remat_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
 
@@ -28,6 +27,9 @@ def attend(spec: Spec, operands: Operands) -> Result:
     operands = meshes.vary_alike(operands)
     if spec.implementation == "reference":
         return _result(spec, Pass(spec).run_reference(operands))
+    if spec.forward_mode:
+        # The primitive's own rule gives a tangent, whose transpose is the same backward pass.
+        return _result(spec, primitives.forward(spec, operands))
     return _attend(spec, operands)
 
 
@@ -64,13 +66,12 @@ def _attend(spec: Spec, operands: Operands) -> Result:
 def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
     operands, marker = custom_vjp_primal_tree_values(primals), _as_shape(primals)
     outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, _from_shape(marker, operands))
-    outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
+    outputs = named(outputs)
     return _result(spec, outputs), (operands, debugging.to_residuals(spec, outputs), marker)
 
 
 def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, outputs, marker = saved
-    outputs = debugging.from_residuals(spec, outputs)
     d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
     wanted = _from_shape(marker, operands)
     if d_out is None:

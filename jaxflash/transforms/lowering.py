@@ -30,7 +30,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
     arguments, results = _shapes(types), _shapes(call.result_types(types[0]))
     platform = platform or " and ".join(context.platforms or context.module_context.platforms)
     spec = dataclasses.replace(call.spec, platform=platform)
-    choice = dispatch.choose(spec, arguments[0], call.wanted)
+    choice = call._replace(spec=spec).choose(*arguments)
     if dispatch.is_empty(arguments[0]):
         # Nothing is left to split, and XLA can crash on a shard_map of empty arrays.
         return _emit(context, values, tree, call.run_reference)

@@ -1,4 +1,4 @@
-"""The forward and backward primitives, and their rules: types, vmap, derivatives and pruning."""
+"""The primitives' rules for types, vmap and pruning. Those for derivatives are in `directions`."""
 
 import dataclasses
 import functools
@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import batching, mlir, partial_eval
 
 from jaxflash.backends import dispatch
+from jaxflash.backends.reference.derivatives import moved_by
 from jaxflash.core import checks, jax_internals
 from jaxflash.core.spec import MAX_TOKENS, OPERANDS, OUTPUTS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
-from jaxflash.transforms import debugging, lowering
-from jaxflash.transforms.passes import Pass, backward_p, forward_p
+from jaxflash.transforms import debugging, directions, lowering
+from jaxflash.transforms.passes import PRIMITIVES, Pass
 
 
 def forward(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Outputs:
@@ -33,7 +34,7 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
 
 def register_platform(platform: str) -> None:
     """Gives a platform a lowering of its own. A plugin calls this once JAX knows its platform."""
-    for primitive in (forward_p, backward_p):
+    for primitive in PRIMITIVES:
         mlir.register_lowering(primitive, functools.partial(lowering.lower, platform=platform), platform=platform)
 
 
@@ -67,8 +68,13 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
             return array
         return batching.broadcast(array[0], axis.size, 0, axis.explicit_mesh_axis)
 
+    def spread_like(array: jax.Array, other: jax.Array) -> jax.Array:
+        return array if other.shape[0] == 1 else spread(array)
+
     leading = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims, strict=True)]
-    operands, *saved = tree.unflatten(leading)
+    operands, *others = tree.unflatten(leading)
+    saved = [argument for argument in others if not isinstance(argument, Gradients)]
+    steps = others[len(saved) :]
     if operands.page_table is not None:
         operands = _join_pools(call.spec, operands, spread)
     shared = [name for name, row in OPERANDS.items() if row.broadcasts]
@@ -79,7 +85,11 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
     if call.is_backward and call.wanted is not None:
         # Each entry needs a gradient of its own, even of what the entries share.
         operands = operands.replacing(jax.tree.map(spread, call.wanted.select(operands)))
-    results = jax.tree.leaves(call.bind(operands, *saved))
+    # A direction has the shapes of the operands that it moves.
+    for step in steps:
+        operands = operands.replacing(jax.tree.map(spread_like, moved_by(step, operands), step))
+    steps = [jax.tree.map(spread_like, step, moved_by(step, operands)) for step in steps]
+    results = jax.tree.leaves(call.bind(operands, *saved, *steps))
     return results, [0] * len(results)
 
 
@@ -97,25 +107,14 @@ def _join_pools(spec: Spec, operands: Operands, spread: Any) -> Operands:
     return operands._replace(key=key, value=value, page_table=table)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Pass, tree: Any) -> Any:
-    """Only second derivatives get here. They take the reference's tangents, in quadratic memory."""
-    results = call.primitive.bind(*primals, call=call, tree=tree)
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def run(*moved: jax.Array) -> list[jax.Array]:
-        replaced = dict(zip(moving, moved, strict=True))
-        arguments = tree.unflatten(replaced.get(index, primal) for index, primal in enumerate(primals))
-        return jax.tree.leaves(call.run_reference(*arguments))
-
-    return results, jax.jvp(run, [primals[index] for index in moving], [tangents[index] for index in moving])[1]
-
-
 def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Stops asking the kernel for results that nothing reads."""
     equation = others[-1]  # JAX 0.12 passes one more argument before it
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
+    if call.is_tangent:
+        return [True] * len(equation.invars), equation
     if call.is_backward:
         remaining = iter(used)
         call = call._replace(wanted=Wanted.where(lambda is_wanted: is_wanted and next(remaining), call.wanted))
@@ -131,12 +130,12 @@ def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]
     return [True] * len(equation.invars), equation.replace(outvars=kept, params={**equation.params, "call": call})
 
 
-for _primitive in (forward_p, backward_p):
+directions.register_rules()
+for _primitive in PRIMITIVES:
     _primitive.multiple_results = True
     _primitive.def_impl(_evaluate)
     _primitive.def_abstract_eval(_types)
     batching.fancy_primitive_batchers[_primitive] = _vmap
-    ad.primitive_jvps[_primitive] = _jvp
     partial_eval.dce_rules[_primitive] = _prune
     mlir.register_lowering(_primitive, lowering.lower)
     jax_internals.primitives_that_need_devices.add(_primitive)

@@ -92,6 +92,35 @@ def in_a_while_loop(function):
     return transformed
 
 
+def _tangent(function):
+    """Along the arguments themselves."""
+    return lambda trained, frozen: jax.jvp(lambda moved: function(moved, frozen), (trained,), (trained,))[1]
+
+
+def _linearized(function):
+    return lambda trained, frozen: jax.linearize(lambda moved: function(moved, frozen), trained)[1](trained)
+
+
+def _penalty(function):
+    """The squared norm of the gradient."""
+    return lambda *arrays: sum((x.astype(jnp.float32) ** 2).sum() for x in jax.tree.leaves(jax.grad(function)(*arrays)))
+
+
+def _against_detached_tangent(function):
+    return lambda *arrays: function(*arrays) * jax.lax.stop_gradient(_tangent(function)(*arrays))
+
+
+# Each turns a loss into a function whose result is like its gradient. Beside it stands whether it needs `forward_mode`.
+DERIVATIVES = {
+    "grad of jvp": (lambda loss: jax.grad(_tangent(loss)), True),
+    "jvp of grad": (lambda loss: _tangent(jax.grad(loss)), False),
+    "detached jvp": (lambda loss: jax.grad(_against_detached_tangent(loss)), True),
+    "grad of grad": (lambda loss: jax.grad(_penalty(loss)), False),
+    "grad of linearize": (lambda loss: jax.grad(_linearized(loss)), True),
+    "grad in forward mode": (jax.grad, True),
+}
+
+
 @dataclass(frozen=True)
 class Layer:
     trained: tuple[str, ...]

@@ -23,12 +23,24 @@ def pytest_generate_tests(metafunc):
 
 
 def test_random_program(implementation, seed):
+    check(implementation, seed, (3, 4), jax.grad)
+
+
+@pytest.mark.slow
+def test_random_program_with_other_derivatives(implementation, seed):
+    if implementation not in ("cpu", "cuda"):
+        pytest.skip("it has no kernels for them")
+    differentiate, needs_the_flag = list(programs.DERIVATIVES.values())[seed % len(programs.DERIVATIVES)]
+    check(implementation, seed, (2, 2), differentiate, forward_mode=needs_the_flag or seed % 5 == 4)
+
+
+def check(implementation, seed, depths, differentiate, **options):
     if support.is_emulated(implementation):
         pytest.skip("transformations are the same for every backend, and here each call takes seconds")
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     names = list(SHAPES)[: rng.choice([3, 3, 5])]
     patterns = [tuple(names), programs.subset(rng, names), ()]
-    layers = [programs.draw_layer(rng, names, patterns[: 2 + (index > 2)]) for index in range(rng.randint(3, 4))]
+    layers = [programs.draw_layer(rng, names, patterns[: 2 + (index > 2)]) for index in range(rng.randint(*depths))]
 
     dtype, tolerance = (BF16, 3e-2) if support.runs_on_gpu(implementation) else (FP32, 2e-5)
     arrays = [
@@ -41,13 +53,12 @@ def test_random_program(implementation, seed):
         ]
         for is_trained in (True, False)
     )
-    attention = functools.partial(jaxflash.attention, implementation=implementation)
-    step = jax.grad(functools.partial(programs.loss, layers, attention))
+    attention = functools.partial(jaxflash.attention, implementation=implementation, **options)
+    step = differentiate(functools.partial(programs.loss, layers, attention))
     found = jax.jit(programs.in_a_while_loop(step) if rng.random() < 0.3 else step)(trained, frozen)
 
-    expected = jax.grad(functools.partial(programs.loss, layers, programs.plain, is_transformed=False))(
-        arrays, [{}] * len(layers)
-    )
+    plain_step = differentiate(functools.partial(programs.loss, layers, programs.plain, is_transformed=False))
+    expected = jax.jit(plain_step)(trained, frozen)
     for index, layer in enumerate(layers):
         for name in layer.trained:
             got, exact = (np.asarray(gradients[index][name], FP32) for gradients in (found, expected))

@@ -1,7 +1,5 @@
 """Derivatives of any order: the reference's, added up over the blocks."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 
@@ -11,7 +9,7 @@ from jaxflash.backends.reference.formula import Block
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
 
 
-def tangent(spec: Spec, operands: Operands, outputs: Outputs, directions: Sequence[Gradients]) -> Outputs:
+def tangent(spec: Spec, operands: Operands, outputs: Outputs, *directions: Gradients) -> Outputs:
     """As `reference.derivatives.tangent`."""
     grid = Grid(spec, operands)
 
@@ -19,7 +17,7 @@ def tangent(spec: Spec, operands: Operands, outputs: Outputs, directions: Sequen
         rows = grid.cut(outputs, grid.corner(row))
 
         def visit(piece: Operands, block: Block, sums: Outputs) -> Outputs:
-            part = derivatives.tangent(spec, piece, rows, grid.cut(directions, block), block)
+            part = derivatives.tangent(spec, piece, rows, *grid.cut(directions, block), block=block)
             return jax.tree.map(jnp.add, sums, part)
 
         sums = grid.over_keys(row, visit, jax.tree.map(jnp.zeros_like, Outputs(rows.out, rows.lse)))
@@ -34,7 +32,7 @@ def backward(
     outputs: Outputs,
     cotangents: Cotangents,
     wanted: Wanted,
-    directions: Sequence[Gradients] = (),
+    *directions: Gradients,
 ) -> Gradients:
     """As `reference.derivatives.backward`."""
     grid = Grid(spec, operands)
@@ -47,7 +45,7 @@ def backward(
         )
 
         def visit(piece: Operands, block: Block, totals: Gradients) -> Gradients:
-            part = derivatives.backward(spec, piece, rows, d_rows, wanted, grid.cut(directions, block), block)
+            part = derivatives.backward(spec, piece, rows, d_rows, wanted, *grid.cut(directions, block), block=block)
             return grid.paste(totals, jax.tree.map(jnp.add, grid.cut(totals, block), part), block)
 
         return grid.over_keys(row, visit, totals)

@@ -19,9 +19,7 @@ from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, W
 Sums = tuple[jax.Array, jax.Array]  # A [*B, T, N, Dv] and Z [*B, T, N]
 
 
-def tangent(
-    spec: Spec, operands: Operands, outputs: Outputs, directions: Sequence[Gradients], block: Block = WHOLE
-) -> Outputs:
+def tangent(spec: Spec, operands: Operands, outputs: Outputs, *directions: Gradients, block: Block = WHOLE) -> Outputs:
     """The derivative of `(A - Z * out, Z)` along each direction in turn. Along one: the tangents of out and L."""
     weighted, total = _sums_along(spec, outputs, directions, block)(operands)
     return Outputs(weighted - total[..., None] * outputs.out.astype(total.dtype), total)
@@ -33,7 +31,7 @@ def backward(
     outputs: Outputs,
     cotangents: Cotangents,
     wanted: Wanted,
-    directions: Sequence[Gradients] = (),
+    *directions: Gradients,
     block: Block = WHOLE,
 ) -> Gradients:
     """The gradients, and with directions their derivative along each in turn, for fixed outputs and cotangents."""
@@ -46,6 +44,11 @@ def backward(
     sums = _sums_along(spec, outputs, directions, block)
     _, pullback = jax.vjp(lambda inputs: sums(operands.replacing(inputs)), wanted.select(operands))
     return pullback((d_out, -delta))[0]
+
+
+def moved_by(direction: Gradients | Operands, operands: Gradients | Operands) -> Gradients:
+    """The operands for which a direction has a tangent."""
+    return Wanted.where(lambda step: step is not None, direction).select(operands)
 
 
 def live_cotangents(operands: Operands, outputs: Outputs, cotangents: Cotangents, block: Block = WHOLE) -> Cotangents:
@@ -81,7 +84,7 @@ def _sums_along(
 
 def _along(function: Callable[[Operands], Sums], direction: Gradients) -> Callable[[Operands], Sums]:
     def derivative(operands: Operands) -> Sums:
-        moved = Wanted.where(lambda step: step is not None, direction).select(operands)
+        moved = moved_by(direction, operands)
         steps = jax.tree.map(lambda step, array: step.astype(array.dtype), direction, moved)
         return jax.jvp(lambda inputs: function(operands.replacing(inputs)), (moved,), (steps,))[1]
 
