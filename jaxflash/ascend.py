@@ -75,11 +75,24 @@ def prompt_flash_attention(
         ValueError: if the call breaks one of the operator's constraints on this chip.
         RuntimeError: if there is no CANN or no NPU.
     """
-    given = dict(locals())
     chip = runtime.chip()
+    given = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "pse_shift": pse_shift,
+        "atten_mask": atten_mask,
+        "actual_seq_lengths": actual_seq_lengths,
+        "actual_seq_lengths_kv": actual_seq_lengths_kv,
+        "deq_scale1": deq_scale1,
+        "quant_scale1": quant_scale1,
+        "deq_scale2": deq_scale2,
+        "quant_scale2": quant_scale2,
+        "quant_offset2": quant_offset2,
+    }
     query_lengths = _known_lengths("actual_seq_lengths", given)
     key_lengths = _known_lengths("actual_seq_lengths_kv", given)
-    arrays = PromptArrays(*(_array(name, given[name]) for name in PromptArrays._fields))
+    arrays = PromptArrays(**{name: _array(name, array) for name, array in given.items()})
     constraints.check_ranks(input_layout, arrays)
     heads, kv_heads, head_size = _heads(input_layout, arrays, num_heads, num_key_value_heads)
     scalars = Scalars(
@@ -89,7 +102,10 @@ def prompt_flash_attention(
         layout=input_layout,
         query_lengths=query_lengths,
         key_lengths=key_lengths,
-        **{name: _integer(name, given[name]) for name in ("sparse_mode", "pre_tokens", "next_tokens", "inner_precise")},
+        sparse_mode=_integer("sparse_mode", sparse_mode),
+        pre_tokens=_integer("pre_tokens", pre_tokens),
+        next_tokens=_integer("next_tokens", next_tokens),
+        inner_precise=_integer("inner_precise", inner_precise),
     )
     constraints.check(chip, scalars, arrays)
     if arrays.actual_seq_lengths is None and arrays.actual_seq_lengths_kv is None:
