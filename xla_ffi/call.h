@@ -85,6 +85,12 @@ class Call {
         return DType::kBool;
       case ffi::S32:
         return DType::kInt32;
+      case ffi::F8E4M3FN:
+        return DType::kFloat8E4M3;
+      case ffi::F8E5M2:
+        return DType::kFloat8E5M2;
+      case ffi::S8:
+        return DType::kInt8;
       default:
         throw std::invalid_argument("an array has an unsupported dtype");
     }
@@ -133,6 +139,14 @@ class Call {
     return layout;
   }
 
+  // The steps leave out the heads, whose number partitioning may change.
+  PoolLayout Pool(int64_t heads) const {
+    const int64_t run = Integer("head_step");
+    const auto stride = [&](std::string_view name) { return Integer(name) * (Integer(name) >= run ? heads : 1); };
+    return {Integer("layers"),  Integer("pages"), stride("layer_step"), stride("page_step"), stride("slot_step"), run,
+            stride("side_step")};
+  }
+
   Problem Common() const {
     const ffi::AnyBuffer& query = *slots_[slot::query];
     Problem p{Arrays<OperandArrays>()};
@@ -145,6 +159,7 @@ class Call {
     p.heads = query.element_count() / (p.batch * p.queries * p.head_size);
     p.kv_heads = p.heads / Integer("group");
     p.dtype = TypeOf(query);
+    p.key_dtype = TypeOf(*slots_[slot::key]);
 
     ForEach(static_cast<StaticOptions&>(p), [&]<typename T>(T& option, const char* name) {
       option = Attribute<std::conditional_t<std::is_same_v<T, float>, float, int64_t>>(attributes_, name);
@@ -152,10 +167,9 @@ class Call {
     ForEachLayout(p,
                   [&](Broadcast& layout, int slot, int inner_axes) { layout = Layout(slots_[slot], inner_axes, p); });
     p.offset_per_query = p.offsets && slots_[slot::offsets]->dimensions().back() > 1;
-    if (p.page_table) {
-      p.pages = p.keys / p.page_size;
-      p.keys = slots_[slot::page_table]->dimensions().back() * p.page_size;
-    }
+    p.sequences = p.query_starts ? slots_[slot::query_starts]->dimensions().back() - 1 : 1;
+    p.value_row_size = p.page_table ? Integer("value_row_size") : p.value_size;
+    if (p.page_table) p.pool = Pool(p.kv_heads);
     p.scratch = Data(slot::scratch);
     p.scratch_bytes = p.scratch ? slots_[slot::scratch]->size_bytes() : 0;
     return p;

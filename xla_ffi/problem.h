@@ -10,10 +10,11 @@
 
 namespace jaxflash {
 
-enum class DType { kBFloat16, kFloat16, kFloat32, kBool, kInt32 };
+enum class DType { kBFloat16, kFloat16, kFloat32, kBool, kInt32, kFloat8E4M3, kFloat8E5M2, kInt8 };
 
 inline size_t ByteWidth(DType dtype) {
-  return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : dtype == DType::kBool ? 1 : 2;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
 }
 
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Strides count elements, and are zero
@@ -46,13 +47,22 @@ struct Broadcast {
   }
 };
 
+// How a pool of pages lies in memory: see jaxflash/core/pool.py. Strides count rows, each one head of one token.
+struct PoolLayout {
+  int64_t layers, pages;
+  int64_t layer, page, slot, head;
+  int64_t side;  // from a key to its value, where one pool holds both
+};
+
 struct Problem : OperandArrays, StaticOptions, Layouts<Broadcast> {
   int64_t batch, queries, keys, heads, kv_heads, head_size, value_size;
-  DType dtype;
-  bool offset_per_query;  // whether `offsets` is [batch, queries] rather than [batch]
+  DType dtype, key_dtype;  // keys and values share the second
+  bool offset_per_query;   // whether `offsets` is [batch, queries] rather than [batch]
 
-  // When paged, key and value are [pages, page_size, kv_heads, size], and `keys` is what one row of the table holds.
-  int64_t pages;
+  // When paged, `keys` is what one row of the table holds, and each batch entry has `sequences` such rows.
+  PoolLayout pool;
+  int64_t sequences;
+  int64_t value_row_size;  // more than `value_size` where values are the first columns of keys
 
   void* scratch;
   size_t scratch_bytes;

@@ -5,7 +5,7 @@
 
 namespace jaxflash {
 
-inline constexpr long long kTableDigest = 0xae56740a05ab533;
+inline constexpr long long kTableDigest = 0xd118df0974456da;
 inline constexpr int kMaxOffset = 536870912;
 inline constexpr int kMaxWindow = 1073741824;
 inline constexpr int kMaxTail = 16;
@@ -38,6 +38,13 @@ struct OperandArrays {
   const int* query_segments;  // [*B T]
   const int* key_segments;  // [*B S]
   const int* page_table;  // [*B M]
+  const int* layer;  // [*B]
+  const int* query_starts;  // [*B Q]
+  const int* token_spans;  // [*B T 2]
+  const float* key_head_scales;  // [*B K]
+  const float* value_head_scales;  // [*B K]
+  const float* key_row_scales;  // [*B S K 1]
+  const float* value_row_scales;  // [*B S K 1]
   const void* captured[kMaxTail];  // [*b n m]
 };
 
@@ -97,20 +104,27 @@ enum : int {
   query_segments = 12,
   key_segments = 13,
   page_table = 14,
-  captured = 15,
-  out = 31,
-  lse = 32,
-  row_max = 33,
-  d_out = 34,
-  d_lse = 35,
-  d_query = 36,
-  d_key = 37,
-  d_value = 38,
-  d_bias = 39,
-  d_sinks = 40,
-  d_scales = 41,
-  d_captured = 42,
-  scratch = 58,
+  layer = 15,
+  query_starts = 16,
+  token_spans = 17,
+  key_head_scales = 18,
+  value_head_scales = 19,
+  key_row_scales = 20,
+  value_row_scales = 21,
+  captured = 22,
+  out = 38,
+  lse = 39,
+  row_max = 40,
+  d_out = 41,
+  d_lse = 42,
+  d_query = 43,
+  d_key = 44,
+  d_value = 45,
+  d_bias = 46,
+  d_sinks = 47,
+  d_scales = 48,
+  d_captured = 49,
+  scratch = 65,
 };
 }
 
@@ -144,6 +158,13 @@ void ForEach(OperandArrays& group, Visit visit) {
   visit(group.query_segments, slot::query_segments);
   visit(group.key_segments, slot::key_segments);
   visit(group.page_table, slot::page_table);
+  visit(group.layer, slot::layer);
+  visit(group.query_starts, slot::query_starts);
+  visit(group.token_spans, slot::token_spans);
+  visit(group.key_head_scales, slot::key_head_scales);
+  visit(group.value_head_scales, slot::value_head_scales);
+  visit(group.key_row_scales, slot::key_row_scales);
+  visit(group.value_row_scales, slot::value_row_scales);
   for (int i = 0; i < kMaxTail; ++i) visit(group.captured[i], slot::captured + i);
 }
 

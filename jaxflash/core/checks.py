@@ -9,6 +9,7 @@ from jaxflash.core.spec import MAX_HEADS, MAX_ROWS, MAX_TOKENS, ArrayOrShape
 Shape = tuple[int, ...]
 _KINDS = {"a float": jnp.floating, "an integer": jnp.integer, "the bool": jnp.bool_}
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+EIGHT_BITS = tuple(map(jnp.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
 
 
 def dtype(name: str, array: ArrayOrShape, *kinds: str) -> None:

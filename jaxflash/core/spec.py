@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxflash.core import dropout
 from jaxflash.core.expressions import MaskMod, ScoreMod
+from jaxflash.core.pool import Pool
 from jaxflash.core.table import Option, Row, Scalar, rows_of
 
 # Together these keep `position + window` inside an int32.
@@ -54,6 +55,7 @@ class Spec:
     highest_precision: Annotated[bool, Option('precision="highest"')] = False  # concerns float32 only
     reproducible: Annotated[bool, Option("reproducible", Scalar("bool"))] = False
     page_size: Annotated[int | None, Option(None, Scalar("int"))] = None  # set together with `Operands.page_table`
+    pool: Annotated[Pool | None, Option("layout, layer or value_size")] = None  # None for two plain pools too
     score_mod: Annotated[ScoreMod | None, Option("score_mod")] = None
     mask_mod: Annotated[MaskMod | None, Option("mask_mod")] = None
     implementation: str | None = None  # the one that the caller forced
@@ -68,7 +70,8 @@ class Operands(NamedTuple):
     """The arrays of a call. Integers may hold any value: a backend clamps lengths, offsets and page numbers."""
 
     query: Annotated[ArrayOrShape, Row("*B T N D", "element", differentiable=True)]
-    # When paged, these two are pools [*1, pages * page_size, K, size].
+    # These two have the query's dtype, or 8 bits. When paged, they are pools that all batch entries share:
+    # [*1, pages * page_size, K, size], unless `Spec.pool` says otherwise. One pool may then be given as both.
     key: Annotated[ArrayOrShape, Row("*B S K D", "element", differentiable=True)]
     value: Annotated[ArrayOrShape, Row("*B S K Dv", "element", differentiable=True)]
     # bfloat16, float16 or float32.
@@ -84,13 +87,23 @@ class Operands(NamedTuple):
     dropout_seeds: Annotated[ArrayOrShape | None, Row("*B N 4", "uint32", "dropout_rate")] = None
     query_lengths: Annotated[ArrayOrShape | None, Row("*B", "int32", "query_seq_lengths")] = None
     key_lengths: Annotated[ArrayOrShape | None, Row("*B", "int32", "key_value_seq_lengths")] = None
-    # One for each query only together with segments.
+    # One for each query only together with segments or `query_starts`.
     offsets: Annotated[ArrayOrShape | None, Row("*B t", "int32", "query_offset or align")] = None
     # Present together.
     query_segments: Annotated[ArrayOrShape | None, Row("*B T", "int32", "segment_ids")] = None
     key_segments: Annotated[ArrayOrShape | None, Row("*B S", "int32", "segment_ids")] = None
-    # It makes S = M * page_size.
+    # It makes S = M * page_size. In a ragged batch it holds one row of that length for each sequence, end to end.
     page_table: Annotated[ArrayOrShape | None, Row("*B M", "int32", "paged_attention")] = None
+    layer: Annotated[ArrayOrShape | None, Row("*B", "int32", "layer")] = None  # present if the pool is layered
+    # A ragged batch has both, and offsets. Sequence s has the queries from start s up to start s + 1, and each query
+    # the keys [0, length) of its sequence. These two are already within bounds, and the starts never decrease.
+    query_starts: Annotated[ArrayOrShape | None, Row("*B Q", "int32", "ragged_paged_attention")] = None
+    token_spans: Annotated[ArrayOrShape | None, Row("*B T 2", "int32", "ragged_paged_attention")] = None
+    # 8-bit keys and values each have one of two kinds of scale. Those by row lie like their array, with a size of 1.
+    key_head_scales: Annotated[ArrayOrShape | None, Row("*B K", "float32", "8-bit keys and values")] = None
+    value_head_scales: Annotated[ArrayOrShape | None, Row("*B K", "float32", "8-bit keys and values")] = None
+    key_row_scales: Annotated[ArrayOrShape | None, Row("*B S K 1", "float32", "8-bit keys and values")] = None
+    value_row_scales: Annotated[ArrayOrShape | None, Row("*B S K 1", "float32", "8-bit keys and values")] = None
     # What `score_mod` and `mask_mod` read: each float32 or int32, with a length of its own.
     captured: Annotated[Tail, Row("*b n m", "any", "score_mod or mask_mod", differentiable=True, is_tail=True)] = ()
 
@@ -124,7 +137,7 @@ class Outputs(NamedTuple):
     def shapes(cls, spec: Spec, operands: Operands) -> "Outputs":
         """Those that a kernel writes."""
         query = operands.query
-        sizes = (*query.shape[:-1], operands.value.shape[-1])
+        sizes = (*query.shape[:-1], value_size(spec, operands))
         dtypes = {"element": query.dtype, "float32": wide_dtype(query.dtype)}
         shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(along_output(name, sizes), dtypes[OUTPUTS[name].dtype])
@@ -187,6 +200,10 @@ OUTPUTS: dict[str, Row] = rows_of(Outputs)
 HEAD_AXES = {name: row.head_axis for name, row in (OPERANDS | OUTPUTS).items() if row.head_axis is not None}
 
 assert Wanted._fields == Gradients._fields == tuple(name for name, row in OPERANDS.items() if row.differentiable)
+
+
+def value_size(spec: Spec, operands: Operands) -> int:
+    return operands.value.shape[-1] if spec.pool is None else spec.pool.value_size
 
 
 def along_output(name: str, of_out: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from jaxflash.backends import dispatch
 from jaxflash.backends.reference.derivatives import moved_by
-from jaxflash.core import checks, jax_internals
+from jaxflash.core import checks, jax_internals, paging
 from jaxflash.core.spec import MAX_TOKENS, OPERANDS, OUTPUTS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 from jaxflash.transforms import debugging, directions, lowering
 from jaxflash.transforms.passes import PRIMITIVES, Pass
@@ -76,9 +76,10 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
     saved = [argument for argument in others if not isinstance(argument, Gradients)]
     steps = others[len(saved) :]
     if operands.page_table is not None:
-        operands = _join_pools(call.spec, operands, spread)
+        spec, operands = _join_pools(call.spec, operands, spread)
+        call = call._replace(spec=spec)
     shared = [name for name, row in OPERANDS.items() if row.broadcasts]
-    shared += ["key", "value"] * (operands.page_table is not None)
+    shared += paging.POOLED * (operands.page_table is not None)
     kept = {name: getattr(operands, name) for name in shared}
     operands, *saved = jax.tree.map(spread, (operands._replace(**dict.fromkeys(shared)), *saved))
     operands = operands._replace(**kept)
@@ -93,18 +94,27 @@ def _vmap(axis: Any, leaves: Sequence[jax.Array], dims: Sequence[int | None], *,
     return results, [0] * len(results)
 
 
-def _join_pools(spec: Spec, operands: Operands, spread: Any) -> Operands:
-    """Makes one pool of pages out of those that vmap maps over."""
-    if operands.key.shape[0] == operands.value.shape[0] == 1:
-        return operands
-    assert spec.page_size is not None
-    key, value, table = (spread(array) for array in (operands.key, operands.value, operands.page_table))
-    pools, tokens = key.shape[0], key.shape[-3]
-    checks.at_most("key_pages", pools * tokens, MAX_TOKENS, "tokens")
-    pages = tokens // spec.page_size
-    table = jnp.clip(table, 0, pages - 1) + pages * jax.lax.broadcasted_iota(jnp.int32, table.shape, 0)
-    key, value = (jnp.expand_dims(jax.lax.collapse(pool, 0, -2), range(pool.ndim - 3)) for pool in (key, value))
-    return operands._replace(key=key, value=value, page_table=table)
+def _join_pools(spec: Spec, operands: Operands, spread: Any) -> tuple[Spec, Operands]:
+    """Makes one pool out of those that vmap maps over: of more pages if it is plain, and otherwise of more layers."""
+    pools = {name: getattr(operands, name) for name in paging.POOLED}
+    if all(array.shape[0] == 1 for array in jax.tree.leaves(pools)):
+        return spec, operands
+    pool, pools = paging.pool_of(spec, operands), jax.tree.map(spread, pools)
+    count, layers = pools["key"].shape[0], pool.layers(operands.key) if pool.pages else 1
+    checks.at_most("key_pages", count * layers * pool.step("layer"), MAX_TOKENS, "tokens")
+
+    def join(array: jax.Array) -> jax.Array:
+        return jnp.expand_dims(jax.lax.collapse(array, 0, -2), range(array.ndim - 3))
+
+    def own(indices: jax.Array, size: int) -> jax.Array:
+        indices = spread(indices)
+        return jnp.clip(indices, 0, size - 1) + size * jax.lax.broadcasted_iota(jnp.int32, indices.shape, 0)
+
+    operands = operands._replace(**jax.tree.map(join, pools))
+    if spec.pool is None:
+        return spec, operands._replace(page_table=own(operands.page_table, pool.pages))
+    layer = jnp.zeros(operands.query.shape[:-3], jnp.int32) if operands.layer is None else operands.layer
+    return dataclasses.replace(spec, pool=pool._replace(is_layered=True)), operands._replace(layer=own(layer, layers))
 
 
 def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:

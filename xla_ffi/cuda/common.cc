@@ -28,7 +28,7 @@ Params Describe(const Problem& problem) {
   p.offset_per_query = problem.offset_per_query;
   p.inverse_softcap = problem.softcap ? 1 / problem.softcap : 0;
   ConvertLayouts(problem, p, StridesOf);
-  p.pages = problem.pages;
+  p.pages = problem.pool.pages;
   return p;
 }
 

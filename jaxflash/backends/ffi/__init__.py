@@ -11,7 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxflash.backends.ffi import header, presentation
-from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core import paging
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, value_size
 
 # For each target, the digest of the headers that its handler was built from. It refuses a call that carries another.
 registered_targets: dict[str, int] = {}
@@ -54,6 +55,29 @@ def backward(
     return _call(target, spec, (operands, outputs, cotangents), results, scratch_bytes, attributes)
 
 
+def _pool_sizes(spec: Spec, operands: Operands) -> dict[str, np.int64]:
+    if operands.page_table is None:
+        return {}
+    pool = paging.pool_of(spec, operands)
+    sizes = {f"{axis}_step": pool.step(axis) for axis in ("layer", "page", "slot", "side", "head")}
+    sizes |= {"layers": pool.layers(operands.key), "pages": pool.pages}
+    sizes["value_row_size"] = operands.value.shape[-1] // pool.run
+    return {name: np.int64(size) for name, size in sizes.items()}
+
+
+def _as_stored(spec: Spec, operands: Operands) -> Operands:
+    """Undoes the reshaping of pools, so that XLA drops both steps. Around an axis of size 1, either may copy."""
+    if operands.page_table is None:
+        return operands
+    pool = paging.pool_of(spec, operands)
+
+    def stored(name: str, array: jax.Array) -> jax.Array:
+        return array.reshape(pool.stored_shape(array)[: -1 if name.endswith("scales") else None])
+
+    pools = {name: getattr(operands, name) for name in paging.POOLED}
+    return operands._replace(**{name: stored(name, array) for name, array in pools.items() if array is not None})
+
+
 def _call(
     target: str,
     spec: Spec,
@@ -64,7 +88,7 @@ def _call(
 ) -> Any:
     operands = arguments[0]
     *batch, queries, heads, head_size = operands.query.shape
-    keys, kv_heads = operands.key.shape[-3:-1]
+    kv_heads = operands.key.shape[-2]
     scratch = jax.ShapeDtypeStruct((*batch, kv_heads, scratch_bytes), jnp.uint8) if scratch_bytes else None
     attributes = dict(
         abi=np.int64(registered_targets[target]),
@@ -72,14 +96,16 @@ def _call(
         results=np.array(header.slots(results) + [header.SCRATCH_SLOT] * bool(scratch_bytes), np.int32),
         batch_rank=np.int64(len(batch)),
         queries=np.int64(queries),
-        keys=np.int64(keys),
+        keys=np.int64(paging.capacity(spec, operands)),
         group=np.int64(heads // kv_heads),
         head_size=np.int64(head_size),
-        value_size=np.int64(operands.value.shape[-1]),
+        value_size=np.int64(value_size(spec, operands)),
+        **_pool_sizes(spec, operands),
         **header.scalars(spec),
         **attributes,
     )
     if spec.devices > 1:
         return presentation.call(target, spec.devices, arguments, results, scratch_bytes, attributes)
+    arguments = (_as_stored(spec, operands), *arguments[1:])
     shapes, tree = jax.tree.flatten((results, scratch))
     return jax.tree.unflatten(tree, jax.ffi.ffi_call(target, shapes)(*jax.tree.leaves(arguments), **attributes))[0]

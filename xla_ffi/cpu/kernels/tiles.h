@@ -65,7 +65,7 @@ class Tile {
     for (int64_t key = keys.begin; key < keys.end;) {
       int64_t token = chunk.batch * p.keys + key, end = keys.end;
       if (p.page_table) {
-        const int64_t page = std::clamp<int64_t>(p.page_table[token / p.page_size], 0, p.pages - 1);
+        const int64_t page = std::clamp<int64_t>(p.page_table[token / p.page_size], 0, p.pool.pages - 1);
         const int64_t within_page = token % p.page_size;
         token = page * p.page_size + within_page;
         end = std::min(end, key - within_page + p.page_size);
