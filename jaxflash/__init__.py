@@ -6,12 +6,15 @@ from jaxflash.backends.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
 from jaxflash.exporting import export_checks, load_kernels
 from jaxflash.merging import merge
+from jaxflash.quantizing import quantize
 from jaxflash.ring import from_zigzag, ring_attention, to_zigzag
+from jaxflash.serving import append_pages, ragged_paged_attention
 from jaxflash.transforms.autodiff import remat_policy
 
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "append_pages",
     "attention",
     "attention_varlen",
     "explain",
@@ -21,6 +24,8 @@ __all__ = [
     "masks",
     "merge",
     "paged_attention",
+    "quantize",
+    "ragged_paged_attention",
     "remat_policy",
     "ring_attention",
     "scores",

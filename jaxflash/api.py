@@ -6,14 +6,16 @@ from typing import Any, Literal
 import jax
 from jax.typing import ArrayLike
 
-from jaxflash.arguments import canonical, functions, parsing, varlen
+from jaxflash.arguments import canonical, functions, paged, parsing, varlen
 from jaxflash.arguments.options import Options
+from jaxflash.arguments.paged import Paging, Storage
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core.spec import Operands, Spec
 from jaxflash.transforms import autodiff
 
 Window = int | tuple[int | None, int | None] | None
 Align = Literal["top_left", "bottom_right"]
+Layout = Literal["NHD", "HND", "head_major", "interleaved", "stacked"]
 
 
 def attention(
@@ -43,6 +45,11 @@ def attention(
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     forward_mode: bool = False,
+    batch_invariant: bool = False,
+    query_scale: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
 ) -> Any:
     """Scaled dot-product attention in linear memory: a drop-in for `jax.nn.dot_product_attention`.
 
@@ -86,6 +93,14 @@ def attention(
         precision: "highest" makes float32 products on a GPU more exact. None follows `jax.default_matmul_precision`.
         reproducible: makes gradients bit-identical from run to run, as the forward pass always is.
         forward_mode: lets `jax.jvp`, `jax.linearize` and `jax.jacfwd` through. Second derivatives do not need it.
+        batch_invariant: makes the bits of a row depend on its query and its visible keys alone, so that this function,
+            `attention_varlen` and the paged ones agree exactly, whatever else is in the batch.
+        query_scale: for a float8_e4m3fn query, beside keys and values of that dtype. The result is then bfloat16.
+        key_scale: for keys in float8_e4m3fn, float8_e5m2 or int8, which make the call forward only. The true key is the
+            stored one times its scale, which broadcasts to `[..., S, K]` and defaults to 1. See `quantize`.
+        value_scale: the same for values, which have the dtype of the keys.
+        layer: an index, which may be traced, into one more leading axis of key and value. They are read in place, and
+            the call is forward only.
 
     Returns:
         `out` `[..., T, N, Dv]` in the dtype of query, or `(out, L)` with L float32 `[..., T, N]`.
@@ -116,8 +131,12 @@ def attention(
         precision=precision,
         reproducible=reproducible,
         forward_mode=forward_mode,
+        batch_invariant=batch_invariant,
+        query_scale=query_scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
-    return _attention(options, arrays)
+    return _attention(options, arrays, None if layer is None else parsing.indices("layer", layer))
 
 
 def attention_varlen(
@@ -143,6 +162,10 @@ def attention_varlen(
     precision: jax.lax.PrecisionLike = None,
     reproducible: bool = False,
     forward_mode: bool = False,
+    batch_invariant: bool = False,
+    query_scale: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
 ) -> Any:
     """Attention within each of n sequences that are packed end to end. The options are those of `attention`.
 
@@ -178,6 +201,10 @@ def attention_varlen(
         precision=precision,
         reproducible=reproducible,
         forward_mode=forward_mode,
+        batch_invariant=batch_invariant,
+        query_scale=query_scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
     is_shared = cu_seqlens_k is None or (
         cu_seqlens_k is cu_seqlens_q and arrays.query.shape[:1] == arrays.key.shape[:1]
@@ -189,7 +216,7 @@ def attention_varlen(
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     key_value_seq_lengths: ArrayLike,
     *,
@@ -205,6 +232,13 @@ def paged_attention(
     score_mod: Callable[..., ArrayLike] | None = None,
     mask_mod: Callable[..., ArrayLike] | None = None,
     precision: jax.lax.PrecisionLike = None,
+    batch_invariant: bool = False,
+    query_scale: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    layout: Layout = "NHD",
+    layer: ArrayLike | None = None,
+    value_size: int | None = None,
 ) -> Any:
     """Attention over a paged KV cache, aligned bottom-right and forward only. The options are those of `attention`.
 
@@ -212,18 +246,23 @@ def paged_attention(
 
     Args:
         query: `[B, T, N, D]`.
-        key_pages: `[P, page_size, K, D]`.
-        value_pages: `[P, page_size, K, Dv]`.
+        key_pages: `[P, page_size, K, D]`, or as `layout` says.
+        value_pages: the same with `Dv`, or None where the values lie in `key_pages`.
         page_table: ints `[B, M]`. Key j of entry b lies in page `page_table[b, j // page_size]`.
         key_value_seq_lengths: ints `[B]`: how many keys each entry has, those of the queries included.
+        key_scale: for an 8-bit pool: one number, `[K]`, or the shape of the pool without its last axis.
+        value_scale: the same for values. Where one pool holds both, a scale of the last form is `key_scale` alone.
+        layout: "NHD", "HND" `[P, K, page_size, D]` or "head_major" `[K, P, page_size, D]`. Or one pool for keys and
+            values: "interleaved" `[P, page_size, 2K, D]`, where they alternate, or "stacked" `[P, 2, page_size, K, D]`.
+        layer: an index, which may be traced, into one more leading axis of the pools and of scales in their shape.
+        value_size: makes the values the first columns of the keys, as in multi-head latent attention.
 
     Returns:
         `out` `[B, T, N, Dv]`, or `(out, L)` with L float32 `[B, T, N]`.
     """
     options, arrays = parsing.parse(
         query,
-        parsing.array("key_pages", key_pages),
-        parsing.array("value_pages", value_pages),
+        *paged.pools(key_pages, value_pages),
         key_value_seq_lengths=parsing.indices("key_value_seq_lengths", key_value_seq_lengths),
         align="bottom_right",
         scale=scale,
@@ -238,13 +277,19 @@ def paged_attention(
         score_mod=score_mod,
         mask_mod=mask_mod,
         precision=precision,
+        batch_invariant=batch_invariant,
+        query_scale=query_scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
-    return _paged_attention(options, arrays, parsing.indices("page_table", page_table))
+    kept = paged.storage(layout, value_size, value_pages)
+    return _paged_attention(options, kept, arrays, paged.paging(page_table, layer))
 
 
 @functions.jit_without_functions()
-def _attention(options: Options, arrays: Arrays) -> Any:
-    return _attend(arrays.query, *canonical.dense(options, arrays))
+def _attention(options: Options, arrays: Arrays, layer: jax.Array | None) -> Any:
+    call = canonical.dense(options, arrays) if layer is None else paged.layered(options, arrays, layer)
+    return _attend(arrays.query, *call)
 
 
 @functions.jit_without_functions()
@@ -252,9 +297,9 @@ def _attention_varlen(options: Options, arrays: Arrays, cu_seqlens_q: jax.Array,
     return _attend(arrays.query, *varlen.packed(options, arrays, cu_seqlens_q, cu_seqlens_k))
 
 
-@functions.jit_without_functions()
-def _paged_attention(options: Options, arrays: Arrays, page_table: jax.Array) -> Any:
-    return _attend(arrays.query, *canonical.paged(options, arrays, page_table))
+@functions.jit_without_functions(1)
+def _paged_attention(options: Options, kept: Storage, arrays: Arrays, where: Paging) -> Any:
+    return _attend(arrays.query, *paged.batched(options, kept, arrays, where))
 
 
 def _attend(query: jax.Array, spec: Spec, call: Operands) -> Any:

@@ -5,7 +5,7 @@
 
 namespace jaxflash {
 
-inline constexpr long long kTableDigest = 0xd118df0974456da;
+inline constexpr long long kTableDigest = 0xd9fb1c93cb4ab3c;
 inline constexpr int kMaxOffset = 536870912;
 inline constexpr int kMaxWindow = 1073741824;
 inline constexpr int kMaxTail = 16;
@@ -19,7 +19,9 @@ struct StaticOptions {
   unsigned dropout_threshold;
   float keep_scale;
   bool reproducible;
+  bool batch_invariant;
   int page_size;
+  bool latent;
 };
 
 struct OperandArrays {
@@ -41,10 +43,14 @@ struct OperandArrays {
   const int* layer;  // [*B]
   const int* query_starts;  // [*B Q]
   const int* token_spans;  // [*B T 2]
+  const unsigned char* draft_mask;  // [*B T W]
+  const int* query_positions;  // [*B T]
   const float* key_head_scales;  // [*B K]
   const float* value_head_scales;  // [*B K]
   const float* key_row_scales;  // [*B S K 1]
   const float* value_row_scales;  // [*B S K 1]
+  const float* query_head_scales;  // [*B N]
+  const float* query_row_scales;  // [*B T N 1]
   const void* captured[kMaxTail];  // [*b n m]
 };
 
@@ -107,24 +113,28 @@ enum : int {
   layer = 15,
   query_starts = 16,
   token_spans = 17,
-  key_head_scales = 18,
-  value_head_scales = 19,
-  key_row_scales = 20,
-  value_row_scales = 21,
-  captured = 22,
-  out = 38,
-  lse = 39,
-  row_max = 40,
-  d_out = 41,
-  d_lse = 42,
-  d_query = 43,
-  d_key = 44,
-  d_value = 45,
-  d_bias = 46,
-  d_sinks = 47,
-  d_scales = 48,
-  d_captured = 49,
-  scratch = 65,
+  draft_mask = 18,
+  query_positions = 19,
+  key_head_scales = 20,
+  value_head_scales = 21,
+  key_row_scales = 22,
+  value_row_scales = 23,
+  query_head_scales = 24,
+  query_row_scales = 25,
+  captured = 26,
+  out = 42,
+  lse = 43,
+  row_max = 44,
+  d_out = 45,
+  d_lse = 46,
+  d_query = 47,
+  d_key = 48,
+  d_value = 49,
+  d_bias = 50,
+  d_sinks = 51,
+  d_scales = 52,
+  d_captured = 53,
+  scratch = 69,
 };
 }
 
@@ -138,7 +148,9 @@ void ForEach(StaticOptions& group, Visit visit) {
   visit(group.dropout_threshold, "dropout_threshold");
   visit(group.keep_scale, "keep_scale");
   visit(group.reproducible, "reproducible");
+  visit(group.batch_invariant, "batch_invariant");
   visit(group.page_size, "page_size");
+  visit(group.latent, "latent");
 }
 
 template <typename Visit>
@@ -161,10 +173,14 @@ void ForEach(OperandArrays& group, Visit visit) {
   visit(group.layer, slot::layer);
   visit(group.query_starts, slot::query_starts);
   visit(group.token_spans, slot::token_spans);
+  visit(group.draft_mask, slot::draft_mask);
+  visit(group.query_positions, slot::query_positions);
   visit(group.key_head_scales, slot::key_head_scales);
   visit(group.value_head_scales, slot::value_head_scales);
   visit(group.key_row_scales, slot::key_row_scales);
   visit(group.value_row_scales, slot::value_row_scales);
+  visit(group.query_head_scales, slot::query_head_scales);
+  visit(group.query_row_scales, slot::query_row_scales);
   for (int i = 0; i < kMaxTail; ++i) visit(group.captured[i], slot::captured + i);
 }
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash.arguments import functions
+from jaxflash.arguments import functions, scales
 from jaxflash.arguments.options import Options, clamp_offset, describe
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks
 from jaxflash.core.checks import Shape
-from jaxflash.core.spec import MAX_OFFSET, MAX_TOKENS, Operands, Spec, total_offsets, wide_dtype
+from jaxflash.core.spec import MAX_OFFSET, Operands, Spec, total_offsets, wide_dtype
 
 _INT32 = np.iinfo(np.int32)
 
@@ -24,35 +24,12 @@ def dense(options: Options, arrays: Arrays) -> tuple[Spec, Operands]:
     """A call of `attention`. Where it has no batch axis, the operands get one."""
     query, key, value = arrays[:3]
     checks.main_arrays(query, key, value)
-    spec, operands = _prepare(options, arrays, key.shape[-3])
+    spec, operands = prepare(options, arrays, key.shape[-3])
+    operands = operands._replace(**scales.dense(arrays))
     if query.ndim == 3:
         operands = jax.tree.map(lambda array: array[None], operands)
-    return _with_functions(options, spec, operands, key.shape[-3])
-
-
-def paged(options: Options, arrays: Arrays, page_table: jax.Array) -> tuple[Spec, Operands]:
-    """A call of `paged_attention`, whose pages are in `arrays.key` and `arrays.value`."""
-    query, key_pages, value_pages = arrays[:3]
-    batch = query.shape[:-3]
-    for name, pages in (("key_pages", key_pages), ("value_pages", value_pages)):
-        checks.rank(name, pages, 4, "[pages, page size, heads, head size]")
-    checks.main_arrays(query, key_pages, value_pages, paged=True)
-    checks.dtype("page_table", page_table, "an integer")
-    checks.shape("page_table", page_table, (*batch, *(page_table.shape[-1:] or (1,))), "a row for each batch entry")
-    page_count, page_size = key_pages.shape[:2]
-    keys = page_table.shape[-1] * page_size
-    if page_size == 0 or (page_count == 0 and keys):
-        raise ValueError(f"key_pages must hold at least one page of one token, but got the shape {key_pages.shape}")
-    checks.at_most("key_pages", page_count * page_size, MAX_TOKENS, "tokens")
-    checks.at_most("page_table", keys, MAX_TOKENS, "tokens in a row")
-
-    spec, operands = _prepare(options, arrays, keys, page_size)
-    key, value = (jnp.expand_dims(jax.lax.collapse(pages, 0, 2), range(len(batch))) for pages in arrays[1:3])
-    operands = operands._replace(key=key, value=value, page_table=int32(page_table))
-    if not batch:
-        operands = jax.tree.map(lambda array: array[None], operands)
-    spec, operands = _with_functions(options, spec, operands, keys)
-    return spec, constant(operands, "paged_attention is forward only: it cannot be differentiated")
+    spec, operands = with_functions(options, spec, operands, key.shape[-3])
+    return spec, constant(operands, scales.FORWARD_ONLY) if key.dtype in checks.EIGHT_BITS else operands
 
 
 def with_dropout_origin(operands: Operands, first_query: ArrayLike, first_key: ArrayLike) -> Operands:
@@ -87,7 +64,9 @@ def constant(tree: Any, message: str) -> Any:
     return identity(tree)
 
 
-def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None = None) -> tuple[Spec, Operands]:
+def prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None = None) -> tuple[Spec, Operands]:
+    """All of a call that does not depend on how its keys are stored."""
+    scales.check(arrays)
     query = arrays.query
     batch, (queries, heads, head_size) = query.shape[:-3], query.shape[-3:]
     wide = wide_dtype(query.dtype)
@@ -109,6 +88,7 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
         key_lengths=optional("key_value_seq_lengths", _per_entry, batch),
         query_segments=query_segments,
         key_segments=key_segments,
+        **scales.of_query(arrays),
     )
     offset, offsets = _offsets(options, operands, optional("query_offset", _per_entry, batch), keys)
     spec = Spec(
@@ -120,6 +100,7 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
         highest_precision=options.highest_precision and query.dtype == jnp.float32,
         reproducible=options.reproducible,
         forward_mode=options.forward_mode,
+        batch_invariant=options.batch_invariant,
         page_size=page_size,
         implementation=options.implementation,
         residuals=options.return_residual,
@@ -130,7 +111,7 @@ def _prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None 
     return dataclasses.replace(spec, offset=offset), operands._replace(offsets=offsets)
 
 
-def _with_functions(options: Options, spec: Spec, operands: Operands, keys: int) -> tuple[Spec, Operands]:
+def with_functions(options: Options, spec: Spec, operands: Operands, keys: int) -> tuple[Spec, Operands]:
     if not options.has_functions:
         return spec, operands
     *batch, queries, heads, _ = operands.query.shape

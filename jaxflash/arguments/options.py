@@ -44,6 +44,7 @@ class Options(NamedTuple):
     highest_precision: bool
     reproducible: bool
     forward_mode: bool
+    batch_invariant: bool
     implementation: str | None
     return_residual: bool
     finite_residuals: bool

@@ -28,6 +28,9 @@ class Arrays(NamedTuple):
     query_offset: ArrayOrShape | None = None
     alibi_slopes: ArrayOrShape | None = None
     dropout_rng: ArrayOrShape | None = None
+    query_scale: ArrayOrShape | None = None
+    key_scale: ArrayOrShape | None = None
+    value_scale: ArrayOrShape | None = None
 
 
 def parse(
@@ -57,6 +60,10 @@ def parse(
     precision: Any = None,
     reproducible: Any = False,
     forward_mode: Any = False,
+    batch_invariant: Any = False,
+    query_scale: Any = None,
+    key_scale: Any = None,
+    value_scale: Any = None,
     **unknown: Any,
 ) -> tuple[Options, Arrays]:
     """Takes the arguments of `jaxflash.attention`."""
@@ -73,12 +80,18 @@ def parse(
         highest_precision=options.is_highest(precision),
         reproducible=options.flag("reproducible", reproducible),
         forward_mode=options.flag("forward_mode", forward_mode),
+        batch_invariant=options.flag("batch_invariant", batch_invariant),
         implementation=options.implementation(implementation),
         return_residual=options.flag("return_residual", return_residual),
         finite_residuals=jax.config.jax_debug_infs,  # type: ignore[attr-defined]
         score_mod=options.function("score_mod", score_mod),
         mask_mod=options.function("mask_mod", mask_mod),
     )
+    if static.batch_invariant and static.implementation in ("reference", "blockwise"):
+        raise ValueError(
+            f"implementation={implementation!r} cannot serve this call: it does not offer batch_invariant, "
+            "since XLA orders its sums by the shapes"
+        )
     if static.scale is None and options.is_real(scale):
         scale = float(scale)
     return static, Arrays(
@@ -95,6 +108,9 @@ def parse(
         None if has_static_offset else indices("query_offset", query_offset),
         None if alibi_slopes is None else array("alibi_slopes", alibi_slopes),
         None if dropout_rng is None else array("dropout_rng", dropout_rng),
+        None if query_scale is None else array("query_scale", query_scale),
+        None if key_scale is None else array("key_scale", key_scale),
+        None if value_scale is None else array("value_scale", value_scale),
     )
 
 

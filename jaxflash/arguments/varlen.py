@@ -22,13 +22,13 @@ def packed(
     spec, call = canonical.dense(options.without_functions()._replace(bottom_right=False), arrays)
     queries, keys = arrays.query.shape[0], arrays.key.shape[0]
 
-    query_bounds = key_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, queries)
-    query_ids = key_ids = _sequence_ids(query_bounds, queries)
+    query_bounds = key_bounds = safe_boundaries("cu_seqlens_q", cu_seqlens_q, queries)
+    query_ids = key_ids = sequence_ids(query_bounds, queries)
     offsets = None
     if cu_seqlens_k is not None:
         checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "that of cu_seqlens_q")
-        key_bounds = _boundaries("cu_seqlens_k", cu_seqlens_k, keys)
-        key_ids = _sequence_ids(key_bounds, keys)
+        key_bounds = safe_boundaries("cu_seqlens_k", cu_seqlens_k, keys)
+        key_ids = sequence_ids(key_bounds, keys)
         if canonical.uses_positions(spec, call):
             # A sequence's queries line up with its keys at its first boundary, or at its last.
             boundary = query_ids + 1 if options.bottom_right else query_ids
@@ -53,7 +53,7 @@ def packed(
     return functions.attach(options, spec, call, frame)
 
 
-def _boundaries(name: str, cu_seqlens: jax.Array, tokens: int) -> jax.Array:
+def safe_boundaries(name: str, cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     """The offsets, made to lie within the tokens and never to decrease."""
     checks.dtype(name, cu_seqlens, "an integer")
     if cu_seqlens.ndim != 1 or cu_seqlens.size == 0:
@@ -61,7 +61,7 @@ def _boundaries(name: str, cu_seqlens: jax.Array, tokens: int) -> jax.Array:
     return jax.lax.cummax(jnp.clip(canonical.int32(cu_seqlens), 0, tokens))
 
 
-def _sequence_ids(boundaries: jax.Array, tokens: int) -> jax.Array:
+def sequence_ids(boundaries: jax.Array, tokens: int) -> jax.Array:
     """Each token's sequence: -1 before the first, and one past the last after it."""
     method = "compare_all" if boundaries.size <= _FEW_BOUNDARIES else "scan_unrolled"
     passed = jnp.searchsorted(boundaries, jnp.arange(tokens, dtype=jnp.int32), side="right", method=method)

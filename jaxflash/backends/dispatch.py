@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from jaxflash.backends import blockwise, reference
+from jaxflash.backends import blockwise, reference, widening
 from jaxflash.backends.protocol import Backend
-from jaxflash.core.spec import MAX_HEAD_SIZE, Gradients, Operands, Spec, Wanted, features
+from jaxflash.core.spec import MAX_HEAD_SIZE, Gradients, Operands, Spec, Wanted, features, value_size
 
 ASCEND_PLATFORM = "jaxflash_ascend"
 DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", "tpu": "tpu", ASCEND_PLATFORM: "ascend"}
@@ -31,6 +31,8 @@ IMPLEMENTATIONS = {
     "reference": _Implementation("reference", None, False),
 }
 _SERVE_EVERYTHING: dict[str, Backend] = {"blockwise": blockwise, "reference": reference}
+# An engine would rather stop than have its pool gathered, or lose the bits that it was promised.
+_NEVER_FALL_BACK = {"pool", "query_starts", "batch_invariant"}
 
 
 class FallbackWarning(UserWarning):
@@ -48,7 +50,7 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
     """The backend for a call on `spec.platform`. Raises `ValueError` if the caller forced one that cannot serve it."""
     name = spec.implementation or DEFAULTS.get(spec.platform or "")
     if name is None:
-        return Choice("blockwise", blockwise, f"there is no kernel for the platform {spec.platform}", True)
+        return _fall_back(spec, operands, f"there is no kernel for the platform {spec.platform}")
 
     platforms = IMPLEMENTATIONS[name].platforms
     if platforms is not None and spec.platform not in platforms:
@@ -65,7 +67,13 @@ def choose(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Choi
         return Choice(name, served, reason)
     if spec.implementation:
         raise ValueError(f"implementation={name!r} cannot serve this call: {served}")
-    return Choice("blockwise", blockwise, f"the {name} backend cannot serve this call: {served}", True)
+    return _fall_back(spec, operands, f"the {name} backend cannot serve this call: {served}")
+
+
+def _fall_back(spec: Spec, operands: Operands, reason: str) -> Choice:
+    if needed := [public for feature, public in features(spec, operands).items() if feature in _NEVER_FALL_BACK]:
+        raise ValueError(f"a call with {needed[-1]} needs a kernel, but {reason}")
+    return Choice("blockwise", blockwise, reason, True)
 
 
 def choose_along(spec: Spec, operands: Operands, directions: list[Gradients], wanted: Wanted | None) -> Choice:
@@ -84,17 +92,24 @@ def is_empty(operands: Operands) -> bool:
 def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> Backend | str:
     """The named backend, or why it cannot serve the call."""
     if name in _SERVE_EVERYTHING:
-        return _SERVE_EVERYTHING[name]
+        return _SERVE_EVERYTHING[name].refusal(spec, operands, wanted) or _SERVE_EVERYTHING[name]
     if operands.query.dtype == jnp.float64:
         return "query is float64, and kernels take bfloat16, float16 or float32"
-    for argument, array in (("query", operands.query), ("value", operands.value)):
-        if array.shape[-1] > MAX_HEAD_SIZE:
-            return f"the head size of {argument} is {array.shape[-1]}, and kernels take at most {MAX_HEAD_SIZE}"
+    for argument, size in (("query", operands.query.shape[-1]), ("value", value_size(spec, operands))):
+        if size > MAX_HEAD_SIZE and not spec.latent:
+            return f"the head size of {argument} is {size}, and kernels take at most {MAX_HEAD_SIZE}"
     try:
         module = importlib.import_module(f"jaxflash.backends.{IMPLEMENTATIONS[name].module}")
-        serves, refusal = module.SERVES, module.refusal
+        serves, backend = module.SERVES, cast(Backend, module)
     except Exception as error:  # A backend's libraries can fail to load in any way.
         return f"it failed to load ({type(error).__name__}: {error})"
-    if lacking := [public for feature, public in features(spec, operands, wanted).items() if feature not in serves]:
-        return f"it does not offer {', nor '.join(dict.fromkeys(lacking))}"
-    return refusal(spec, operands, wanted) or cast(Backend, module)
+
+    def refusal(operands: Operands) -> str | None:
+        if lacking := [public for feature, public in features(spec, operands, wanted).items() if feature not in serves]:
+            return f"it does not offer {', nor '.join(dict.fromkeys(lacking))}"
+        return backend.refusal(spec, operands, wanted)
+
+    reason = refusal(operands)
+    if reason and operands.query.dtype == jnp.float8_e4m3fn:
+        return refusal(widening.shapes(operands)) or widening.Widening(backend)
+    return reason or backend

@@ -35,13 +35,21 @@ def broadcasts(name: str, array: ArrayOrShape, full: Shape, meaning: str) -> Non
 
 def main_arrays(query: ArrayOrShape, key: ArrayOrShape, value: ArrayOrShape, *, paged: bool = False) -> None:
     key_name, value_name = ("key_pages", "value_pages") if paged else ("key", "value")
-    if query.dtype not in _DTYPES:
-        raise TypeError(f"query must be bfloat16, float16, float32 or float64, but got {query.dtype}")
+    if query.dtype not in _DTYPES and not query.dtype == key.dtype == jnp.float8_e4m3fn:
+        raise TypeError(
+            "query must be bfloat16, float16, float32 or float64, or float8_e4m3fn beside keys of that dtype, "
+            f"but got {query.dtype}"
+        )
+    if key.dtype != query.dtype and key.dtype not in EIGHT_BITS:
+        raise TypeError(
+            f"{key_name} must have the dtype of query, {query.dtype}, or be float8_e4m3fn, float8_e5m2 or int8, "
+            f"but got {key.dtype}"
+        )
+    if value.dtype != key.dtype:
+        raise TypeError(f"{value_name} must have the dtype of {key_name}, {key.dtype}, but got {value.dtype}")
     for name, array in (("query", query), (key_name, key), (value_name, value)):
         if array.ndim < 3:
             raise ValueError(f"{name} must have the shape [..., tokens, heads, head size], but got {array.shape}")
-        if array.dtype != query.dtype:
-            raise TypeError(f"{name} must have the dtype of query, {query.dtype}, but got {array.dtype}")
         if 0 in array.shape[-2:]:
             raise ValueError(f"{name} must have at least one head, of size 1 or more, but got the shape {array.shape}")
         limits(name, array.shape)

@@ -54,8 +54,12 @@ class Spec:
     dropout_rate: Annotated[float, Option("dropout_rate", _THRESHOLD, _KEEP_SCALE)] = 0.0
     highest_precision: Annotated[bool, Option('precision="highest"')] = False  # concerns float32 only
     reproducible: Annotated[bool, Option("reproducible", Scalar("bool"))] = False
+    # A row's bits depend on its query and its visible keys alone. No backend may stand in for one that promises this.
+    batch_invariant: Annotated[bool, Option("batch_invariant", Scalar("bool"))] = False
     page_size: Annotated[int | None, Option(None, Scalar("int"))] = None  # set together with `Operands.page_table`
     pool: Annotated[Pool | None, Option("layout, layer or value_size")] = None  # None for two plain pools too
+    # Whether the values are the first `pool.value_size` columns of the keys. `MAX_HEAD_SIZE` then does not apply.
+    latent: Annotated[bool, Option("value_size", Scalar("bool"))] = False
     score_mod: Annotated[ScoreMod | None, Option("score_mod")] = None
     mask_mod: Annotated[MaskMod | None, Option("mask_mod")] = None
     implementation: str | None = None  # the one that the caller forced
@@ -99,11 +103,20 @@ class Operands(NamedTuple):
     # the keys [0, length) of its sequence. These two are already within bounds, and the starts never decrease.
     query_starts: Annotated[ArrayOrShape | None, Row("*B Q", "int32", "ragged_paged_attention")] = None
     token_spans: Annotated[ArrayOrShape | None, Row("*B T 2", "int32", "ragged_paged_attention")] = None
+    # Drafts, in a ragged batch that is causal. A sequence's new tokens are its last keys. If it has at most W of them,
+    # column c of the mask replaces causality for the c-th. Causality goes by the offsets, which say where tokens lie.
+    # Where positions are given, the window's left side and ALiBi go by those, for new tokens as queries and as keys.
+    draft_mask: Annotated[ArrayOrShape | None, Row("*B T W", "bool", "draft_mask")] = None
+    query_positions: Annotated[ArrayOrShape | None, Row("*B T", "int32", "query_positions")] = None  # within bounds
     # 8-bit keys and values each have one of two kinds of scale. Those by row lie like their array, with a size of 1.
     key_head_scales: Annotated[ArrayOrShape | None, Row("*B K", "float32", "8-bit keys and values")] = None
     value_head_scales: Annotated[ArrayOrShape | None, Row("*B K", "float32", "8-bit keys and values")] = None
     key_row_scales: Annotated[ArrayOrShape | None, Row("*B S K 1", "float32", "8-bit keys and values")] = None
     value_row_scales: Annotated[ArrayOrShape | None, Row("*B S K 1", "float32", "8-bit keys and values")] = None
+    # So has a float8_e4m3fn query, whose keys and values have its dtype and whose result is bfloat16. A backend that
+    # does not serve these gets the query widened: see `backends.widening`.
+    query_head_scales: Annotated[ArrayOrShape | None, Row("*B N", "float32", "an 8-bit query")] = None
+    query_row_scales: Annotated[ArrayOrShape | None, Row("*B T N 1", "float32", "an 8-bit query")] = None
     # What `score_mod` and `mask_mod` read: each float32 or int32, with a length of its own.
     captured: Annotated[Tail, Row("*b n m", "any", "score_mod or mask_mod", differentiable=True, is_tail=True)] = ()
 
@@ -138,7 +151,7 @@ class Outputs(NamedTuple):
         """Those that a kernel writes."""
         query = operands.query
         sizes = (*query.shape[:-1], value_size(spec, operands))
-        dtypes = {"element": query.dtype, "float32": wide_dtype(query.dtype)}
+        dtypes = {"element": result_dtype(query.dtype), "float32": wide_dtype(query.dtype)}
         shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(along_output(name, sizes), dtypes[OUTPUTS[name].dtype])
             for name in cls.names(spec, operands)
@@ -226,6 +239,10 @@ def features(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> di
 def wide_dtype(dtype: Any) -> np.dtype:
     """The dtype in which sums of this one are kept."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def result_dtype(query_dtype: Any) -> np.dtype:
+    return np.dtype(jnp.bfloat16 if query_dtype == jnp.float8_e4m3fn else query_dtype)
 
 
 def total_offsets(spec: Spec, offsets: jax.Array) -> jax.Array:

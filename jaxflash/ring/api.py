@@ -45,7 +45,7 @@ def ring_attention(
     Returns:
         This device's shard of `out` `[..., T, N, Dv]`, or of `(out, L)` with L float32 `[..., T, N]`.
     """
-    for name in ("bias", "mask", "align", "query_offset"):
+    for name in ("bias", "mask", "align", "query_offset", "layer", "batch_invariant"):
         if name in options:
             raise TypeError(f"ring_attention does not take {name}")
     if not isinstance(layout, str) or layout not in _CHUNKS_PER_DEVICE:
@@ -60,6 +60,8 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
         # `attention` renumbers wider ids, which devices could not do alike.
         if np.issubdtype(ids.dtype, np.integer) and not np.can_cast(ids.dtype, np.int32):
             raise TypeError(f"segment_ids must fit int32 in ring_attention, but got {describe(ids)}")
+    if arrays.key.dtype in checks.EIGHT_BITS:
+        raise TypeError(f"ring_attention does not take 8-bit keys and values, but got {arrays.key.dtype}")
     spec, call = canonical.dense(options.without_functions(), arrays)
     devices = ring_size(axis_name)
     queries, keys = call.query.shape[-3], call.key.shape[-3]

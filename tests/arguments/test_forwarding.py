@@ -13,7 +13,10 @@ class Reached(Exception):
     pass
 
 
-@pytest.mark.parametrize("function", [jaxflash.attention, jaxflash.attention_varlen, jaxflash.paged_attention])
+@pytest.mark.parametrize(
+    "function",
+    [jaxflash.attention, jaxflash.attention_varlen, jaxflash.paged_attention, jaxflash.ragged_paged_attention],
+)
 def test_every_option_reaches_the_parser(function, monkeypatch):
     signature = inspect.signature(parsing.parse)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.backends.reference.formula import Block
+from jaxflash.core.paging import POOLED
 from jaxflash.core.spec import OPERANDS, OUTPUTS, Operands, Spec, map_fields, total_offsets, wide_dtype
 
 Tree = TypeVar("Tree")
@@ -113,7 +114,7 @@ class Grid:
 
     def _is_pool(self, name: str) -> bool:
         """A pool of pages stays whole: the formula gathers those in the block's part of the table."""
-        return self.spec.page_size is not None and name in ("key", "value")
+        return self.spec.page_size is not None and name in POOLED
 
     def _window(self, name: str, array: jax.Array, block: Block) -> tuple[list[Any], list[int]]:
         starts: list[Any] = [np.int32(0)] * array.ndim

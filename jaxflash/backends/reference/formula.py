@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxflash.backends.reference import stored
 from jaxflash.core import dropout, expressions
 from jaxflash.core.rounding import rounded
-from jaxflash.core.spec import Operands, Outputs, Spec, total_offsets, wide_dtype
+from jaxflash.core.spec import Operands, Outputs, Spec, result_dtype, total_offsets, wide_dtype
 
 
 class Block(NamedTuple):
@@ -16,6 +17,7 @@ class Block(NamedTuple):
     first_query: Any = 0
     first_key: Any = 0
     precision: str = "highest"  # of the products
+    key_positions: Any = None  # `[*B, S]`, where those are not the keys' indices
 
     def indices(self, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
         """Those in the whole call of its queries `[T, 1]` and its keys `[S]`."""
@@ -38,15 +40,15 @@ def forward(spec: Spec, operands: Operands, block: Block = WHOLE) -> Outputs:
     lse = jnp.where(is_empty, -jnp.inf, jnp.log(total))
 
     out = weigh(spec, operands, weights / total[..., None], values, block)
-    out = jnp.where(sees_a_key(scores), out, 0).astype(operands.query.dtype)
+    out = jnp.where(sees_a_key(scores), out, 0).astype(result_dtype(operands.query.dtype))
     return Outputs(out, lse.mT, row_max.mT) if spec.residuals else Outputs(out)
 
 
 def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The scores `[*B, N, T, S]` (-inf where hidden), the values `[*B, S, N, Dv]` and the sinks `[*B, N, 1]`."""
     dtype = wide_dtype(operands.query.dtype)
-    query = operands.query.astype(dtype)
-    key, value = (_per_query_head(spec, operands, array) for array in (operands.key, operands.value))
+    query, key, value = stored.true_values(spec, operands)
+    key, value = (jnp.repeat(array, query.shape[-2] // array.shape[-2], axis=-2) for array in (key, value))
     distance, visible = geometry(spec, operands, key.shape[-3], block)
 
     # Padding may hold NaN, which a zero weight would not cancel.
@@ -94,6 +96,8 @@ def geometry(spec: Spec, operands: Operands, keys: int, block: Block = WHOLE) ->
     distance = i + spec.offset - j
     if operands.offsets is not None:
         distance = i + total_offsets(spec, operands.offsets)[..., None, :, None] - j
+    if block.key_positions is not None:
+        distance += j - block.key_positions[..., None, None, :]
 
     visible = jnp.ones((*batch, heads, queries, keys), bool)
     if spec.left is not None:
@@ -112,14 +116,3 @@ def geometry(spec: Spec, operands: Operands, keys: int, block: Block = WHOLE) ->
     if spec.mask_mod is not None:
         visible &= expressions.mask_of_block(spec.mask_mod, operands.captured, i, j, wide_dtype(operands.query.dtype))
     return distance, visible
-
-
-def _per_query_head(spec: Spec, operands: Operands, array: jax.Array) -> jax.Array:
-    """Keys or values as `[*B, S, N, size]`: gathered from their pages, and repeated for each head of a group."""
-    if operands.page_table is not None and spec.page_size is not None:
-        *batch, entries = operands.page_table.shape
-        pages = array.reshape(array.shape[-3] // spec.page_size, spec.page_size, *array.shape[-2:])
-        array = jnp.take(pages, operands.page_table, axis=0, mode="clip")
-        array = array.reshape(*batch, entries * spec.page_size, *array.shape[-2:])
-    dtype = wide_dtype(array.dtype)  # so that a group's gradients are summed in it
-    return jnp.repeat(array.astype(dtype), operands.query.shape[-2] // array.shape[-2], axis=-2)
