@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -21,6 +22,13 @@ def _paged(key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
 
 def _with_dropout(**options: Any) -> jax.Array:
     return jaxflash.attention(dropout_rate=0.2, dropout_rng=jax.random.key(0), **options)
+
+
+def _three_layers(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+    """Calls of one shape share their traced rules. The one with frozen memory must not cost the next its gradients."""
+    layer = functools.partial(jaxflash.attention, **options)
+    frozen = jax.lax.stop_gradient((value, key))
+    return layer(query, key, value) + layer(query, *frozen) + jax.checkpoint(layer)(-query, key, value)
 
 
 def _trials() -> dict[str, Trial]:
@@ -50,6 +58,7 @@ def _trials() -> dict[str, Trial]:
         "bias": variant("bias", bias=rng.standard_normal((1, heads, tokens, tokens), np.float32)),
         "softcap, ALiBi": variant(softcap=2.0, alibi_slopes=sinks / 16),
         "dropout": dataclasses.replace(base, function=_with_dropout),
+        "frozen and checkpointed": dataclasses.replace(base, function=_three_layers),
         "decode": Trial(
             (2, 1, heads, 128), (2, 1024, 1, 128), options=decode | {"align": "bottom_right"}, gradients=()
         ),

@@ -51,7 +51,7 @@ def test_check_fails_when_a_named_backend_is_missing(capsys):
 @pytest.mark.slow
 def test_whole_check(capsys):
     assert main(["check", "--implementation", "cpu"]) == 0
-    assert "15 passed, 0 failed, 0 refused" in capsys.readouterr().out
+    assert "16 passed, 0 failed, 0 refused" in capsys.readouterr().out
 
 
 @pytest.mark.slow
