@@ -6,6 +6,7 @@ from jaxflash.backends.dispatch import FallbackWarning
 from jaxflash.explanation import Explanation, explain
 from jaxflash.exporting import export_checks, load_kernels
 from jaxflash.merging import merge
+from jaxflash.patching import patch_jax_nn
 from jaxflash.quantizing import quantize
 from jaxflash.ring import from_zigzag, ring_attention, to_zigzag
 from jaxflash.serving import append_pages, ragged_paged_attention
@@ -24,6 +25,7 @@ __all__ = [
     "masks",
     "merge",
     "paged_attention",
+    "patch_jax_nn",
     "quantize",
     "ragged_paged_attention",
     "remat_policy",
