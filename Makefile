@@ -20,13 +20,14 @@ PIP := $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/pytest -q -n $(WORKERS)
 RUN_NOTEBOOKS := PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert notebooks/*.ipynb --to notebook --execute \
   --ExecutePreprocessor.record_timing=False --ExecutePreprocessor.timeout=600
+MODEL_TESTS := examples/test_smollm2.py examples/test_t5.py
 WHEEL := build/package/*-cp312-abi3-*.whl
 # CUDA kernels are compiled at run time. Their .h files are shared with the launcher.
 NATIVE_SOURCES := pyproject.toml $(shell find xla_ffi -type f ! -name '*.cu' ! -name '*.cuh')
 SOURCES := $(NATIVE_SOURCES) $(shell find xla_ffi jaxflash jax_plugins -name __pycache__ -prune -o -type f -print)
 C_SOURCES = $(shell git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
-.PHONY: help demo test bench lint test-slow test-cuda-compile test-amd test-newest-jax test-package test-smollm2 test-notebooks notebooks test-gpu-memory clean
+.PHONY: help demo test bench lint test-slow test-cuda-compile test-amd test-newest-jax test-package test-models test-notebooks notebooks test-gpu-memory clean
 .DELETE_ON_ERROR:
 
 help:
@@ -49,7 +50,7 @@ lint: .venv/extra-test .venv/extra-lint ## ruff, mypy, the direction of imports 
 	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 test-slow: .venv/extra-test ## the whole suite on interpreted Pallas and the CANN stand-in, and other slow tests
-	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,backends/cuda backends/pallas examples/test_smollm2.py)
+	$(PYTEST) -m slow --backends cpu,pallas,ascend $(addprefix --ignore tests/,backends/cuda backends/pallas $(MODEL_TESTS))
 
 test-cuda-compile: .venv/extra-test ## compile many more CUDA kernels, and fail on a spill; needs Linux, but no GPU
 	$(PYTEST) -m slow tests/backends/cuda
@@ -68,9 +69,9 @@ test-package: build/package ## the abi3 wheel on Python 3.12 and a git URL on 3.
 	scripts/try-install "$$(scripts/find-python 3.12)" file://$$(ls $(CURDIR)/$(WHEEL)) $(CUDA_EXTRA)
 	scripts/try-install "$$(scripts/find-python 3.11)" git+file://$(CURDIR) $(CUDA_EXTRA)
 
-test-smollm2: .venv/extra-test .venv/extra-examples ## real weights from the Hugging Face hub, against transformers
+test-models: .venv/extra-test .venv/extra-examples ## SmolLM2 and T5 with real weights from the Hugging Face hub, against transformers
 	$(PIP) torch==2.13.0 transformers
-	$(BIN)/pytest -q -m slow tests/examples/test_smollm2.py
+	$(BIN)/pytest -q -m slow $(addprefix tests/,$(MODEL_TESTS))
 
 test-notebooks: .venv/extra-notebooks ## run the tutorials, and leave the results in build/notebooks
 	$(RUN_NOTEBOOKS) --output-dir build/notebooks
