@@ -150,6 +150,7 @@ class Call {
   Problem Common() const {
     const ffi::AnyBuffer& query = *slots_[slot::query];
     Problem p{Arrays<OperandArrays>()};
+    static_cast<TangentArrays&>(p) = Arrays<TangentArrays>();
     p.batch = 1;
     for (int64_t axis = Integer("batch_rank") - 1; axis >= 0; --axis) p.batch *= BatchSize(slots_[slot::query], axis);
     p.queries = Integer("queries");

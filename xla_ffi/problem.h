@@ -54,7 +54,7 @@ struct PoolLayout {
   int64_t side;  // from a key to its value, where one pool holds both
 };
 
-struct Problem : OperandArrays, StaticOptions, Layouts<Broadcast> {
+struct Problem : OperandArrays, StaticOptions, Layouts<Broadcast>, TangentArrays {
   int64_t batch, queries, keys, heads, kv_heads, head_size, value_size;
   DType dtype, key_dtype;  // keys and values share the second
   bool offset_per_query;   // whether `offsets` is [batch, queries] rather than [batch]

@@ -5,7 +5,7 @@
 
 namespace jaxflash {
 
-inline constexpr long long kTableDigest = 0xd9fb1c93cb4ab3c;
+inline constexpr long long kTableDigest = 0xce0c0507f244d94;
 inline constexpr int kMaxOffset = 536870912;
 inline constexpr int kMaxWindow = 1073741824;
 inline constexpr int kMaxTail = 16;
@@ -75,6 +75,18 @@ struct GradientArrays {
   float* d_captured[kMaxTail];  // [*b n m]
 };
 
+struct TangentArrays {
+  const void* t_query;  // [*B T N D]
+  const void* t_key;  // [*B S K D]
+  const void* t_value;  // [*B S K Dv]
+  const void* t_bias;  // [*b n t s]
+  const float* t_sinks;  // [*B N]
+  const float* t_scales;  // [*B N]
+  const void* t_captured[kMaxTail];  // [*b n m]
+  void* t_out;  // [*B T N Dv]
+  float* t_lse;  // [*B T N]
+};
+
 // How the arrays that broadcast lie in memory, for the host.
 template <typename T>
 struct Layouts {
@@ -134,7 +146,16 @@ enum : int {
   d_sinks = 51,
   d_scales = 52,
   d_captured = 53,
-  scratch = 69,
+  t_query = 69,
+  t_key = 70,
+  t_value = 71,
+  t_bias = 72,
+  t_sinks = 73,
+  t_scales = 74,
+  t_captured = 75,
+  t_out = 91,
+  t_lse = 92,
+  scratch = 93,
 };
 }
 
@@ -206,6 +227,19 @@ void ForEach(GradientArrays& group, Visit visit) {
   visit(group.d_sinks, slot::d_sinks);
   visit(group.d_scales, slot::d_scales);
   for (int i = 0; i < kMaxTail; ++i) visit(group.d_captured[i], slot::d_captured + i);
+}
+
+template <typename Visit>
+void ForEach(TangentArrays& group, Visit visit) {
+  visit(group.t_query, slot::t_query);
+  visit(group.t_key, slot::t_key);
+  visit(group.t_value, slot::t_value);
+  visit(group.t_bias, slot::t_bias);
+  visit(group.t_sinks, slot::t_sinks);
+  visit(group.t_scales, slot::t_scales);
+  for (int i = 0; i < kMaxTail; ++i) visit(group.t_captured[i], slot::t_captured + i);
+  visit(group.t_out, slot::t_out);
+  visit(group.t_lse, slot::t_lse);
 }
 
 // The last argument counts the axes after the heads.

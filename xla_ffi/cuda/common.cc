@@ -19,6 +19,7 @@ Strides StridesOf(const Broadcast& layout) {
 
 Params Describe(const Problem& problem) {
   Params p{static_cast<const OperandArrays&>(problem), static_cast<const StaticOptions&>(problem)};
+  static_cast<TangentArrays&>(p) = problem;
   p.batch = problem.batch;
   p.queries = problem.queries;
   p.keys = problem.keys;

@@ -43,16 +43,38 @@ def backward(
     outputs: Outputs,
     cotangents: Cotangents,
     wanted: Wanted,
+    direction: Gradients | None = None,
     *,
     scratch_bytes: int = 0,
     bias_gradient_dtype: DTypeLike = jnp.float32,
     **attributes: Any,
 ) -> Gradients:
-    """Calls a backward handler, which must write every element of each wanted gradient."""
+    """Calls a backward handler, which must write every element of each wanted gradient, or of its derivative."""
     results = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), wanted.select(operands))
     if wanted.bias:
         results = results._replace(bias=jax.ShapeDtypeStruct(results.bias.shape, bias_gradient_dtype))
-    return _call(target, spec, (operands, outputs, cotangents), results, scratch_bytes, attributes)
+    arguments = operands, outputs, cotangents, header.Tangents(*direction or ())
+    return _call(target, spec, arguments, results, scratch_bytes, attributes)
+
+
+def tangent(
+    target: str,
+    spec: Spec,
+    operands: Operands,
+    outputs: Outputs,
+    direction: Gradients,
+    *,
+    scratch_bytes: int = 0,
+    **attributes: Any,
+) -> Outputs:
+    """Calls a handler that gives the tangents of the output and of L."""
+    shapes = Outputs.shapes(spec, operands)
+    arguments, results = (
+        (operands, outputs, header.Tangents(*direction)),
+        header.Tangents(out=shapes.out, lse=shapes.lse),
+    )
+    tangents = _call(target, spec, arguments, results, scratch_bytes, attributes)
+    return Outputs(tangents.out, tangents.lse)
 
 
 def _pool_sizes(spec: Spec, operands: Operands) -> dict[str, np.int64]:

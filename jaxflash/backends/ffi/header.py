@@ -28,6 +28,21 @@ from jaxflash.core.table import Row
 
 PATH = Path(__file__).parents[3] / "xla_ffi" / "table.h"
 
+
+class Tangents(NamedTuple):
+    """A direction of the operands, which a call reads, or the tangents of the outputs, which it writes."""
+
+    query: Any = None
+    key: Any = None
+    value: Any = None
+    bias: Any = None
+    sinks: Any = None
+    scale: Any = None
+    captured: Any = ()
+    out: Any = None
+    lse: Any = None
+
+
 _CONSTANTS = {"kMaxOffset": MAX_OFFSET, "kMaxWindow": MAX_WINDOW, "kMaxTail": MAX_TAIL}
 _TYPES = {"bool": "unsigned char", "float32": "float", "int32": "int", "uint32": "unsigned"}
 _STRUCTS = {
@@ -35,7 +50,9 @@ _STRUCTS = {
     Outputs: "OutputArrays",
     Cotangents: "CotangentArrays",
     Gradients: "GradientArrays",
+    Tangents: "TangentArrays",
 }
+_PREFIXES = {Cotangents: "d_", Gradients: "d_", Tangents: "t_"}
 _SCALARS = {scalar.native_name or name: (name, scalar) for name, row in OPTIONS.items() for scalar in row.scalars}
 
 
@@ -51,7 +68,8 @@ class _Member(NamedTuple):
     def pointer(self) -> str:
         is_summed = self.group is Gradients and self.row.broadcasts
         element = "float" if is_summed else _TYPES.get(self.row.dtype, "void")
-        return f"{'const ' * (self.group in (Operands, Cotangents))}{element}*"
+        is_read = self.group in (Operands, Cotangents) or (self.group is Tangents and self.name[2:] not in OUTPUTS)
+        return f"{'const ' * is_read}{element}*"
 
     def declaration(self, kind: str, suffix: str = "") -> str:
         return f"  {kind} {self.name}{suffix}{'[kMaxTail]' * self.row.is_tail};  // [{self.row.axes}]"
@@ -69,7 +87,7 @@ def _members() -> Iterator[_Member]:
     for group in _STRUCTS:
         for field in group._fields:  # type: ignore[attr-defined]
             row = (OPERANDS | OUTPUTS)[field]
-            yield _Member(group, "d_" * (group in (Cotangents, Gradients)) + (row.native_name or field), row, slot)
+            yield _Member(group, _PREFIXES.get(group, "") + (row.native_name or field), row, slot)
             slot += MAX_TAIL if row.is_tail else 1
 
 
@@ -78,7 +96,7 @@ SCRATCH_SLOT = sum(MAX_TAIL if member.row.is_tail else 1 for member in _members(
 
 
 def slots(arrays: Any) -> list[int]:
-    """The slot of each array that is present in `Operands`, `Outputs`, `Cotangents` or `Gradients`."""
+    """The slot of each array that is present in `Operands` or one of the other tuples."""
     found = []
     for member, value in zip(_MEMBERS[type(arrays)], arrays, strict=True):
         entries = value if member.row.is_tail else (value,)

@@ -27,7 +27,13 @@ struct alignas(8) Span {
 inline constexpr int kSpanBytes = 8;
 static_assert(sizeof(Span) == kSpanBytes);
 
-struct Params : OperandArrays, StaticOptions, OutputArrays, CotangentArrays, GradientArrays, KernelLayouts<Strides> {
+struct Params : OperandArrays,
+                StaticOptions,
+                OutputArrays,
+                CotangentArrays,
+                GradientArrays,
+                KernelLayouts<Strides>,
+                TangentArrays {
   int batch, queries, keys, heads, kv_heads, group;
   int offset_per_query;
   float inverse_softcap;
