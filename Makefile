@@ -55,7 +55,7 @@ test-slow: .venv/extra-test ## the whole suite on interpreted Pallas and the CAN
 test-cuda-compile: .venv/extra-test ## compile many more CUDA kernels, and fail on a spill; needs Linux, but no GPU
 	$(PYTEST) -m slow tests/backends/cuda
 
-test-amd: .venv/extra-test ## compile the Pallas kernels for gfx942 and gfx950; needs Linux, but no GPU
+test-amd: .venv/extra-test ## compile the Pallas kernels for Instinct and Radeon cards; needs Linux, but no GPU
 	$(PIP) "triton==3.9.*"
 	$(PYTEST) -m slow -rP tests/backends/pallas
 

@@ -48,6 +48,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "pallas" in item.name or "amd.md" in item.name:
+            item.add_marker(support.needs_pallas_triton)
         if item.path.parent.name != "contract" or "implementation" not in item.fixturenames:
             continue
         implementation = item.callspec.params["implementation"]

@@ -12,7 +12,7 @@ from contract import support
 from contract.calls import BF16, FP16, FP32, bias, dense, mask, paged, segments, varlen
 from contract.running import program, traced_inputs
 
-from jaxflash.backends import dispatch
+from jaxflash.backends import dispatch, pallas
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
 PLATFORMS = {"cuda": "cuda", "cuda_sm80": "cuda", "pallas": "rocm"}
@@ -92,6 +92,7 @@ def test_every_row_and_backend_is_covered():
 @pytest.mark.xdist_group("backend table")
 def test_table_is_true(architecture, ascend_stand_in, monkeypatch):
     monkeypatch.setenv("JAXFLASH_CUDA_ARCH", architecture)
+    monkeypatch.setattr(pallas, "has_triton", lambda: True)  # the table is for a JAX that has it
     wrong = []
     for row, cells in _table().items():
         for backend, cell in cells.items():

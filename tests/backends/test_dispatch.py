@@ -131,9 +131,7 @@ def test_explain_takes_another_function_first():
     assert jaxflash.explain(jaxflash.attention_varlen, x, x, x, [0, 4, 9]) == jaxflash.explain(x, x, x)
     paged = jaxflash.explain(jaxflash.paged_attention, x, pages, pages, [3, 1], 20)
     assert paged.implementation == "cpu"
-    with pytest.raises(ValueError, match="does not offer paged_attention"):
-        jaxflash.explain(
-            jaxflash.paged_attention, x, pages, pages, [3, 1], 20, is_causal=False, implementation="ascend"
-        )
+    with pytest.raises(ValueError, match="does not offer softcap"):
+        jaxflash.explain(jaxflash.paged_attention, x, pages, pages, [3, 1], 20, softcap=9.0, implementation="ascend")
     with pytest.raises(ValueError, match="calls no kernel"):
         jaxflash.explain(jnp.sin, x)

@@ -4,6 +4,9 @@ import functools
 
 import jax
 import jax.extend
+import pytest
+
+from jaxflash.backends import pallas
 
 IMPLEMENTATIONS = ("cpu", "cuda", "cuda_sm80", "pallas", "ascend", "tpu", "blockwise", "reference")
 # Interpreted splash attention is the slowest, so backends/test_tpu.py takes a sample of the suite for it.
@@ -14,6 +17,8 @@ REFUSED = {
     "tpu": {"bias", "mask", "alibi_slopes", "dropout_rate", "paged_attention"},
     "ascend": {"softcap", "d_bias"},
 }
+
+needs_pallas_triton = pytest.mark.skipif(not pallas.has_triton(), reason="this JAX lacks Pallas-Triton")
 
 
 def features(call):

@@ -1,6 +1,6 @@
 """Pallas-Triton kernels: compiled on AMD and NVIDIA GPUs, interpreted elsewhere.
 
-JAX plans to remove Pallas-Triton, so nothing imports it until `refusal` has found it.
+JAX 0.12.2 removed Pallas-Triton, so nothing imports it until `refusal` has found it.
 """
 
 import importlib
@@ -17,7 +17,7 @@ _TRITON = "jax.experimental.pallas.triton"
 _TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")
 
 
-def _has_triton() -> bool:
+def has_triton() -> bool:
     try:
         triton = importlib.import_module(_TRITON)
     except ImportError:
@@ -26,10 +26,10 @@ def _has_triton() -> bool:
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
-    if not _has_triton():
+    if not has_triton():
         return (
             f"JAX {jax.__version__} lacks Pallas-Triton ({_TRITON}), which the kernels for AMD GPUs need; "
-            "install a JAX that has it, such as 0.11.2"
+            "install a JAX that has it, from 0.10.2 to 0.12.1"
         )
     return None
 

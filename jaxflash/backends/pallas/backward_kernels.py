@@ -15,6 +15,7 @@ from jaxflash.backends.pallas.instance import (
     Ref,
     Tokens,
     Variant,
+    Vectors,
     outer_mask,
     query_grid,
     query_instance,
@@ -37,7 +38,7 @@ class Rows(NamedTuple):
 
 def _load_rows(refs: Rows, queries: Tokens, head: Integer) -> Rows:
     statistics = (ref[queries.batch, head, queries.span] for ref in refs[1:])
-    return Rows(queries.load(refs.d_out, head), *statistics)
+    return Rows(queries.vectors(refs.d_out, head), *statistics)
 
 
 class _Recomputed(NamedTuple):
@@ -49,20 +50,20 @@ class _Recomputed(NamedTuple):
     mod_slope: jax.Array | None
     keeps: jax.Array | None
 
-    def d_scores(self, rows: Rows, value: jax.Array) -> jax.Array:
+    def d_scores(self, rows: Rows, value: Vectors) -> jax.Array:
         """The gradient of the scores before `score_mod`, whose slope at a hidden pair may be NaN."""
         d_probabilities = drop(self.block.products(rows.d_out, value), self.keeps)
         d_probabilities *= keep_scale(self.block.instance.variant.spec)
         d_scores = self.probabilities * (d_probabilities - self.block.by_query(rows.delta))
         return d_scores if self.mod_slope is None else jnp.where(d_scores == 0, d_scores, d_scores * self.mod_slope)
 
-    def d_products(self, rows: Rows, value: jax.Array) -> jax.Array:
+    def d_products(self, rows: Rows, value: Vectors) -> jax.Array:
         """The gradient of `scale * q.k`."""
         d_scores = self.d_scores(rows, value)
         return d_scores if self.cap_slope is None else d_scores * self.cap_slope
 
 
-def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _Recomputed:
+def _recompute(block: Block, query: Vectors, key: Vectors, rows: Rows) -> _Recomputed:
     scores, cap_slope, mod_slope = block.scores(query, key)
     probabilities = exp(block.instance.variant, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
     return _Recomputed(block, probabilities, cap_slope, mod_slope, block.keeps())
@@ -71,19 +72,19 @@ def _recompute(block: Block, query: jax.Array, key: jax.Array, rows: Rows) -> _R
 def _dq_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:
     instance, kv_head, head = query_instance(variant, refs, range_table)
     queries = instance.held
-    query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
+    query, rows = queries.vectors(refs.query, head), _load_rows(row_refs, queries, head)
 
     def step(keys: Tokens, is_edge: bool, _: Integer, total: jax.Array) -> jax.Array:
-        key, value = keys.load(refs.key, kv_head), keys.load(refs.value, kv_head)
+        key, value = keys.vectors(refs.key, kv_head), keys.vectors(refs.value, kv_head)
         softmax = _recompute(Block(instance, queries, keys, head, is_edge), query, key, rows)
-        return total + matmul(variant, softmax.d_products(rows, value), key)
+        return total + matmul(variant, softmax.d_products(rows, value), key.whole)
 
-    unscaled = instance.walk(step, jnp.zeros(query.shape, jnp.float32), head)
+    unscaled = instance.walk(step, jnp.zeros(query.whole.shape, jnp.float32), head)
     d_query, d_scale = results
     if d_query is not None:
         queries.store(d_query, head, unscaled * scale_of(instance, head))
     if d_scale is not None:
-        per_query = (unscaled * query.astype(jnp.float32)).sum(axis=1) * variant.spec.scale
+        per_query = (unscaled * query.whole.astype(jnp.float32)).sum(axis=1) * variant.spec.scale
         store(d_scale, (instance.batch, queries.span, head), per_query, queries.in_bounds)
 
 
@@ -105,22 +106,22 @@ def _dkv_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Ro
     # Under a causal mask the first keys have the most work, and they start first.
     instance = Instance(variant, refs, range_table, pl.program_id(2), pl.program_id(1))
     keys = instance.held
-    key, value = keys.load(refs.key, kv_head), keys.load(refs.value, kv_head)
+    key, value = keys.vectors(refs.key, kv_head), keys.vectors(refs.value, kv_head)
 
     def step(queries: Tokens, is_edge: bool, head: Integer, totals: tuple[Any, Any]) -> tuple[Any, Any]:
         d_key, d_value = totals
-        query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
+        query, rows = queries.vectors(refs.query, head), _load_rows(row_refs, queries, head)
         softmax = _recompute(Block(instance, queries, keys, head, is_edge), query, key, rows)
         if d_value is not None:
-            d_value += matmul(variant, drop(softmax.probabilities, softmax.keeps), rows.d_out)
+            d_value += matmul(variant, drop(softmax.probabilities, softmax.keeps), rows.d_out.whole)
         if d_key is not None:
             d_products = softmax.d_products(rows, value)
             if refs.scale is not None:  # it may differ between the heads summed here
                 d_products *= refs.scale[instance.batch, head]
-            d_key += matmul(variant, d_products, query)
+            d_key += matmul(variant, d_products, query.whole)
         return d_key, d_value
 
-    pairs = zip(results, (key, value), strict=True)
+    pairs = zip(results, (key.whole, value.whole), strict=True)
     zeros: Any = tuple(None if ref is None else jnp.zeros(x.shape, jnp.float32) for ref, x in pairs)
     totals = instance.walk(step, zeros, slot * heads_per_slot, repeats=heads_per_slot)
     for ref, total, factor in zip(results, totals, (variant.spec.scale, keep_scale(variant.spec)), strict=True):
@@ -164,9 +165,11 @@ def _dbias_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: 
 
         def add_tile(tile: Integer, total: jax.Array) -> jax.Array:
             queries = instance.queries(tile)
-            query, rows = queries.load(refs.query, head), _load_rows(row_refs, queries, head)
-            softmax = _recompute(Block(instance, queries, keys, head, True), query, keys.load(refs.key, kv_head), rows)
-            return total + softmax.d_scores(rows, keys.load(refs.value, kv_head))
+            query, rows = queries.vectors(refs.query, head), _load_rows(row_refs, queries, head)
+            softmax = _recompute(
+                Block(instance, queries, keys, head, True), query, keys.vectors(refs.key, kv_head), rows
+            )
+            return total + softmax.d_scores(rows, keys.vectors(refs.value, kv_head))
 
         first, end = instance.range.first, instance.range.end
         if not sums_queries:

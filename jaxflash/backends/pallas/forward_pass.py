@@ -24,11 +24,11 @@ class _Softmax(NamedTuple):
 def _kernel(variant: Variant, refs: Operands, range_table: Ref, results: Outputs) -> None:
     instance, kv_head, head = query_instance(variant, refs, range_table)
     queries = instance.held
-    query = queries.load(refs.query, head)
+    query = queries.vectors(refs.query, head)
 
     def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
         block = Block(instance, queries, keys, head, is_edge)
-        scores = block.scores(query, keys.load(refs.key, kv_head)).values
+        scores = block.scores(query, keys.vectors(refs.key, kv_head)).values
         row_max = jnp.maximum(state.row_max, scores.max(axis=1))
         weights = exp(variant, scores - row_max[:, None])
         decay = exp(variant, state.row_max - row_max)

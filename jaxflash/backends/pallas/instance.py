@@ -80,9 +80,28 @@ class Tokens(NamedTuple):
         """One head's rows of a `[B, tokens, heads, size]` array. Padding may hold NaN, so it reads as zero."""
         return load(ref, *self._rows(ref, head, self.is_real))
 
+    def vectors(self, ref: Ref, head: Integer) -> "Vectors":
+        return Vectors(self.load(ref, head), self, ref, head)
+
     def store(self, ref: Ref, head: Integer, value: jax.Array) -> None:
         index, mask = self._rows(ref, head, self.in_bounds)
         store(ref, index, value, mask)
+
+
+class Vectors(NamedTuple):
+    """One head's rows for a tile, and where they came from. The compiler drops the load of `whole` if it is unused."""
+
+    whole: jax.Array
+    tokens: Tokens
+    ref: Ref
+    head: Integer
+
+    def slab(self, number: Integer, width: int) -> jax.Array:
+        """Reads `width` of the columns again."""
+        tokens, size, first = self.tokens, self.ref.shape[-1], number * width
+        columns = first + lax.iota(jnp.int32, width) < size if size % width else None
+        index = (tokens.batch, tokens.span, self.head, pl.ds(first, width))
+        return load(self.ref, index, outer_mask(tokens.is_real, columns))
 
 
 @dataclass(frozen=True)

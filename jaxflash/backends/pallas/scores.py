@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import triton
 
-from jaxflash.backends.pallas.instance import Instance, Ref, Tokens, Variant, all_of, load, outer_mask
+from jaxflash.backends.pallas.instance import Instance, Ref, Tokens, Variant, Vectors, all_of, load, outer_mask
 from jaxflash.backends.pallas.ranges import Integer
 from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
@@ -62,6 +62,18 @@ def matmul(variant: Variant, a: jax.Array, b: jax.Array, transpose_b: bool = Fal
     return lax.dot_general(a, b, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
+def _dot_products(variant: Variant, rows: Vectors, columns: Vectors) -> jax.Array:
+    size, width = rows.ref.shape[-1], variant.tiles.slab
+    if size <= width:
+        return matmul(variant, rows.whole, columns.whole, transpose_b=True)
+
+    def add_slab(number: Integer, total: jax.Array) -> jax.Array:
+        return total + matmul(variant, rows.slab(number, width), columns.slab(number, width), transpose_b=True)
+
+    zeros = jnp.zeros((len(rows.whole), len(columns.whole)), jnp.float32)
+    return lax.fori_loop(np.int32(0), np.int32(-(-size // width)), add_slab, zeros)
+
+
 def scale_of(instance: Instance, head: Integer) -> Any:
     scale, traced = instance.variant.spec.scale, instance.refs.scale
     return scale if traced is None else traced[instance.batch, head] * scale
@@ -91,19 +103,19 @@ class Block(NamedTuple):
     def by_key(self, x: Any) -> Any:
         return None if x is None else lax.expand_dims(x, [int(not self.instance.variant.holds_queries)])
 
-    def products(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
+    def products(self, per_query: Vectors, per_key: Vectors) -> jax.Array:
         """The dot product of each query's row with each key's, oriented like the scores."""
         variant = self.instance.variant
         rows, columns = (per_query, per_key) if variant.holds_queries else (per_key, per_query)
-        return matmul(variant, rows, columns, transpose_b=True)
+        return _dot_products(variant, rows, columns)
 
-    def _dots(self, query: jax.Array, key: jax.Array) -> jax.Array:
+    def _dots(self, query: Vectors, key: Vectors) -> jax.Array:
         """`products`, with the same bits in every kernel."""
         variant = self.instance.variant
-        if variant.holds_queries or query.dtype != jnp.float32:
+        if variant.holds_queries or query.whole.dtype != jnp.float32:
             return self.products(query, key)
         # A float32 product is a sum of several, whose order follows that of the operands.
-        return matmul(variant, query, key, transpose_b=True).T
+        return _dot_products(variant, query, key).T
 
     def _load_broadcast(self, ref: Ref) -> jax.Array:
         """This block of a bias or mask, without expanding the axes that broadcast."""
@@ -140,7 +152,7 @@ class Block(NamedTuple):
                 conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + spec.right))
         return all_of(*conditions)
 
-    def scores(self, query: jax.Array, key: jax.Array) -> Scores:
+    def scores(self, query: Vectors, key: Vectors) -> Scores:
         instance, refs, spec = self.instance, self.instance.refs, self.instance.variant.spec
         scores, cap_slope, mod_slope = self._dots(query, key), None, None
         if spec.softcap is not None:

@@ -18,8 +18,9 @@ class Tiles(NamedTuple):
 
     queries: int
     keys: int
-    warps: int = 4  # of 32 lanes on NVIDIA; waves of 64 on AMD
+    warps: int = 4  # of 32 lanes, or of 64 on AMD's Instinct cards
     stages: int = 1  # how many steps of a loop have their loads in flight
+    slab: int = LARGEST  # columns of a head that a dot product reads at a time; the kernels of a call must agree
 
 
 # For 16-bit inputs, keyed by the largest head size served. Only Hopper's at 64 have been timed: on an H200 they came
@@ -45,6 +46,18 @@ _HALF: dict[Target, dict[Kernel, dict[int, Tiles]]] = {
         "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 64, 4, 2), 256: Tiles(64, 32, 4, 2)},
         "dq": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 4, 2), 256: Tiles(64, 32)},
         "dkv": {64: Tiles(32, 128, 4, 2), 128: Tiles(32, 128, 4, 2), 256: Tiles(32, 64)},
+    },
+    # Radeon's tiles are cut down until they do not spill. RDNA 3 holds each operand of a product in both halves of a
+    # wave, so a head of 128 takes a quarter of the registers, and the backward kernels need four such at once.
+    Target.GFX1100: {
+        "forward": {64: Tiles(128, 32, 8), 128: Tiles(128, 16, 8, slab=32), 256: Tiles(32, 16, 8, slab=32)},
+        "dq": {64: Tiles(128, 16, 8), 128: Tiles(64, 16, 8, slab=32), 256: Tiles(32, 16, 8, slab=32)},
+        "dkv": {64: Tiles(16, 64, 8), 128: Tiles(32, 32, 8, slab=32), 256: Tiles(16, 32, 8, slab=32)},
+    },
+    Target.GFX1201: {
+        "forward": {64: Tiles(128, 64, 8), 128: Tiles(128, 32, 8), 256: Tiles(64, 16, 8, slab=32)},
+        "dq": {64: Tiles(128, 32, 8), 128: Tiles(128, 16, 8), 256: Tiles(64, 16, 8, slab=32)},
+        "dkv": {64: Tiles(32, 128, 8), 128: Tiles(16, 64, 8), 256: Tiles(16, 32, 8, slab=32)},
     },
 }
 
@@ -84,7 +97,7 @@ def choose(target: Target, kernel: Kernel, operands: Operands) -> Tiles:
     queries = min(tiles.queries, padded(operands.query.shape[-3]))
     keys = min(tiles.keys, padded(operands.key.shape[-3]))
     is_cut = (queries, keys) != (tiles.queries, tiles.keys)
-    return Tiles(queries, keys, min(tiles.warps, 4) if is_cut else tiles.warps, tiles.stages)
+    return tiles._replace(queries=queries, keys=keys, warps=min(tiles.warps, 4) if is_cut else tiles.warps)
 
 
 def instances_to_fill(target: Target) -> int:

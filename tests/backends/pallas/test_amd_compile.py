@@ -1,5 +1,7 @@
 """Compiles the kernels to AMD code objects, with no AMD GPU. `make test-amd` installs Triton and runs this."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,8 +10,9 @@ from contract.cases import CASES
 from contract.running import program, traced_inputs
 
 import jaxflash
+from jaxflash.backends import pallas
 
-LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}
+LDS_KB = {"gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1201": 64}
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +21,7 @@ MODELS = {
     "gpt_oss": (1, 8192, 64, 8, 64, {}),
     "gpt_oss_window": (1, 8192, 64, 8, 64, {"local_window_size": (127, 0)}),
     "llama": (2, 8192, 32, 8, 128, {}),
+    "gemma": (1, 8192, 16, 8, 256, {}),
 }
 
 
@@ -27,6 +31,7 @@ def compile_all(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # as in XLA
 
     def compile_function(function, *arguments):
+        assert pallas.has_triton(), f"JAX {jax.__version__} lacks Pallas-Triton: see docs/amd.md"
         kernels = triton_compiler.lower(architecture, function, *arguments)
         objects = {name: triton_compiler.compile_for_amd(x, architecture, tmp_path) for name, x in kernels.items()}
         assert objects
@@ -34,14 +39,20 @@ def compile_all(architecture, tmp_path, monkeypatch):
             print(f"{architecture} {name}: {code.registers} registers, {code.lds_bytes / 1024:.0f} KiB of LDS")
             assert code.binary.startswith(b"\x7fELF"), name
             assert code.matrix_instructions > 0, name
-            assert code.lds_bytes <= LDS_BYTES[architecture], name
+            assert code.lds_bytes <= 1024 * LDS_KB[architecture], name
         return objects
 
     return compile_function
 
 
-@pytest.mark.parametrize("architecture", LDS_BYTES)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("architecture", "model"),
+    [
+        *itertools.product(LDS_KB, ["gpt_oss", "llama"]),
+        *itertools.product(["gfx942", "gfx950"], ["gpt_oss_window"]),
+        *itertools.product(["gfx1100", "gfx1201"], ["gemma"]),
+    ],
+)
 def test_models_compile_without_spills(compile_all, model):
     batch, tokens, heads, kv_heads, size, options = MODELS[model]
     query, key = (jax.ShapeDtypeStruct((batch, tokens, count, size), jnp.bfloat16) for count in (heads, kv_heads))
@@ -69,6 +80,7 @@ def test_models_compile_without_spills(compile_all, model):
         ("gfx942", "float32_head_256"),
         ("gfx942", "paged"),
         ("gfx950", "head_256"),
+        ("gfx1100", "everything"),
     ],
 )
 def test_options_compile_within_lds(compile_all, case):

@@ -1,18 +1,19 @@
 """What the backend emits for AMD and NVIDIA GPUs. Lowering needs neither."""
 
 import math
-import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import triton_compiler
+from contract import support
 from contract.cases import CASES
 from contract.running import program, traced_inputs
 
 import jaxflash
 from jaxflash.backends.pallas.target import Target, detect
+
+pytestmark = support.needs_pallas_triton
 
 BOTH_PASSES = {"jaxflash_forward", "jaxflash_dq", "jaxflash_dkv"}
 
@@ -49,6 +50,9 @@ def test_unwanted_gradients_launch_no_kernel(case, expected):
         ("rocm", "gfx942", Target.GFX942),
         ("rocm", "gfx950", Target.GFX950),
         ("rocm", "gfx90a", Target.GFX942),
+        ("rocm", "gfx1100", Target.GFX1100),
+        ("rocm", "gfx1151", Target.GFX1100),
+        ("rocm", "gfx1200", Target.GFX1201),
         ("cuda", "NVIDIA H200", Target.SM90),
         ("cuda", "NVIDIA L4", Target.SM80),
         ("cpu", "cpu", Target.INTERPRETER),
@@ -84,22 +88,3 @@ def test_64_bit_mode_changes_no_kernel_arithmetic():
         found = kernels("gfx942", "everything")
     assert set(found) == BOTH_PASSES | {"jaxflash_dbias"}
     assert not any("xf64>" in triton_compiler.source(kernel) for kernel in found.values())
-
-
-class TestWithoutPallasTriton:
-    @pytest.fixture(autouse=True)
-    def remove_it(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-
-    x = np.ones((1, 3, 1, 5), np.float32)  # a shape that no other test has left in JAX's caches
-
-    def test_forcing_it_names_the_cause(self):
-        with pytest.raises(ValueError, match=r"lacks Pallas-Triton.*install a JAX that has it"):
-            jaxflash.attention(self.x, self.x, self.x, implementation="pallas")
-
-    def test_rocm_falls_back_and_names_the_cause(self):
-        with pytest.warns(jaxflash.FallbackWarning, match="lacks Pallas-Triton"):
-            assert not triton_compiler.lower("gfx942", jaxflash.attention, self.x, self.x, self.x)
-
-    def test_other_implementations_work(self):
-        np.testing.assert_allclose(jaxflash.attention(self.x, self.x, self.x, implementation="reference"), 1, 1e-6)

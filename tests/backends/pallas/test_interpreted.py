@@ -3,8 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from contract import support
 from contract.calls import bias, dense
 from contract.checking import check, check_wide_heads_round_little
+
+from jaxflash.backends.pallas import tiles
+
+pytestmark = support.needs_pallas_triton
 
 
 def test_a_bias_that_is_constant_along_keys_has_a_closed_form_gradient():
@@ -15,6 +20,13 @@ def test_a_bias_that_is_constant_along_keys_has_a_closed_form_gradient():
 def test_full_tiles_that_are_not_adjacent_are_masked_apart():
     ids = np.array([[0, 0, 1, 1, 0, 0]], np.int32).repeat(32, axis=1)
     check(dense(192, heads=(1, 1), d=16, batch=(1,), segment_ids=ids, wanted=()), "pallas")
+
+
+def test_dot_products_in_slabs_of_the_head(monkeypatch):
+    """As on Radeon cards. The last slab of a query is cut short, and padding holds NaN."""
+    for kernel, row in tiles._INTERPRETED.items():
+        monkeypatch.setitem(tiles._INTERPRETED, kernel, row._replace(slab=16))
+    check(dense(21, 23, (2, 1), d=40, dv=32, query_seq_lengths=[21, 4], key_value_seq_lengths=[9, 23]), "pallas")
 
 
 def test_wide_heads_round_little(on_the_host):

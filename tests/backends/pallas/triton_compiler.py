@@ -7,10 +7,7 @@ import re
 from typing import NamedTuple
 
 import jax
-from jax._src.pallas.triton.lowering import _new_ir_context
 from jax.extend.mlir import ir
-
-PLATFORMS = {"gfx942": "rocm", "gfx950": "rocm", "NVIDIA H100": "cuda"}
 
 
 class Kernel(NamedTuple):
@@ -38,8 +35,9 @@ def abstract_device(name):
 
 def lower(device, function, *arguments):
     """The Triton kernels in `function`, by name, when it is lowered for the named device."""
+    platform = "rocm" if device.startswith("gfx") else "cuda"
     with abstract_device(device):
-        lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=(PLATFORMS[device],))
+        lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
     kernels = {}
 
     def collect(operation):
@@ -58,6 +56,8 @@ def lower(device, function, *arguments):
 
 def source(kernel):
     """The kernel's Triton IR as text. Parsing verifies it."""
+    from jax._src.pallas.triton.lowering import _new_ir_context
+
     with _new_ir_context():
         return str(ir.Module.parse(kernel.bytecode))
 
@@ -69,7 +69,8 @@ def compile_for_amd(kernel, architecture, folder):
     path = folder / f"{kernel.name}.ttir"
     path.write_text(source(kernel))
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-    compiled = triton.compile(str(path), target=GPUTarget("hip", architecture, 64), options=options)
+    lanes = 64 if architecture.startswith("gfx9") else 32
+    compiled = triton.compile(str(path), target=GPUTarget("hip", architecture, lanes), options=options)
     assembly = compiled.asm["amdgcn"]
 
     def metadata(field):
@@ -77,7 +78,7 @@ def compile_for_amd(kernel, architecture, folder):
 
     return CodeObject(
         binary=compiled.asm["hsaco"],
-        matrix_instructions=assembly.count("v_mfma_"),
+        matrix_instructions=assembly.count("v_mfma_") + assembly.count("v_wmma_"),
         registers=metadata("vgpr_count"),
         spilled_registers=metadata("vgpr_spill_count"),
         scratch_bytes=metadata("private_segment_fixed_size"),
