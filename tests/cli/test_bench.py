@@ -30,6 +30,18 @@ def test_table_json_and_plot(tmp_path, capsys):
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_derivatives_agree_with_those_of_xla_and_stand_beside_the_plain_passes(tmp_path):
+    path = tmp_path / "rows.json"
+    assert main([*QUICK, "--cases", "?vp-causal", "--contenders", "xla,cudnn", "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    names = [(row["case"]["derivative"], row["passes"]) for row in rows]
+    assert names == [("jvp", "forward"), ("jvp", "both"), ("hvp", "both")]
+    for row in rows:
+        assert 0 < row["contenders"]["xla"]["difference"] < 0.02
+        assert row["contenders"]["control"]["ratio"] and row["contenders"]["cudnn"]["unsupported"]
+
+
 def test_peers_that_fail_or_disagree_are_reported(monkeypatch, capsys):
     def exhausted(inputs):
         raise RuntimeError("RESOURCE_EXHAUSTED: 41 GB")

@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         report.show(rows)
     if not rows:
-        raise argparse.ArgumentTypeError("nothing to time: decoding has a forward pass only")
+        raise argparse.ArgumentTypeError("nothing to time: decoding has a forward pass only, and hvp needs both")
     if arguments.plot:
         report.plot(rows, arguments.plot)
     return 1 if any(row.has_failed for row in rows) else 0

@@ -23,6 +23,8 @@ class Case:
     softcap: float | None = None
     alibi: bool = False
     dropout: float = 0.0
+    # "jvp" times the tangent, and in both passes the gradient through it. "hvp" times the tangent of the gradient.
+    derivative: str | None = None
 
     # These change how jaxflash alone is called. Its peers do the same attention without them.
     sinks: bool = False
@@ -41,10 +43,13 @@ class Case:
     def output_size(self) -> int:
         return self.value_size or self.head_size
 
+    def has(self, passes: str) -> bool:
+        return self.derivative != "hvp" if passes == "forward" else not self.decode
+
     @property
     def plain(self) -> "Case":
         """The same shape, without the options whose cost a row can show."""
-        unchanged_scores = dataclasses.replace(self, softcap=None, alibi=False, dropout=0.0)
+        unchanged_scores = dataclasses.replace(self, softcap=None, alibi=False, dropout=0.0, derivative=None)
         return dataclasses.replace(unchanged_scores, sinks=False, varlen=False, page_size=None, reproducible=False)
 
     def __str__(self) -> str:
@@ -63,6 +68,7 @@ class Case:
             "varlen": self.varlen,
             f"pages of {self.page_size}": self.page_size,
             "reproducible": self.reproducible,
+            f"{self.derivative}": self.derivative,
         }
         size = f"{self.batch} x {self.tokens} tokens, {self.heads}/{self.kv_heads} heads of {self.head_size}"
         return ", ".join([size, self.dtype, *(text for text, is_on in features.items() if is_on)])
@@ -96,6 +102,12 @@ OPTIONS = [
     Case("alibi", 2, 4096, 32, 32, 128, alibi=True, control=True),
     Case("dropout-gpt", 4, 4096, 16, 16, 128, dropout=0.1, control=True),
     Case("dropout-bert", 64, 512, 12, 12, 64, causal=False, dropout=0.1, control=True),
+]
+
+DERIVATIVES = [
+    Case(name + "-causal" * causal, 1, 8192, 24, 24, 128, causal=causal, derivative=name, control=True)
+    for name in ("jvp", "hvp")
+    for causal in (False, True)
 ]
 
 CPU = [
@@ -134,4 +146,4 @@ SWEEP = [
     ),
 ]
 
-TABLES = {"gpu": GPU, "options": OPTIONS, "cpu": CPU, "sweep": SWEEP}
+TABLES = {"gpu": GPU, "options": OPTIONS, "derivatives": DERIVATIVES, "cpu": CPU, "sweep": SWEEP}

@@ -52,7 +52,7 @@ def _jaxflash(case: Case, implementation: str | None) -> Attend:
         if case.page_size:
             keys, values = (array.reshape(-1, case.page_size, *array.shape[2:]) for array in (key, value))
             return jaxflash.paged_attention(query, keys, values, inputs["page_table"], inputs["lengths"], **options)
-        options["reproducible"] = case.reproducible
+        options |= {"reproducible": case.reproducible, "forward_mode": case.derivative == "jvp"}
         if case.varlen:
             query, key, value = _unbatched(inputs)
             out = jaxflash.attention_varlen(query, key, value, inputs["starts"], **options)
@@ -164,6 +164,7 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
     if name in machine.BACKENDS:
         return _jaxflash(case, name)
     _require(not (case.decode and case.causal), "bottom-right alignment")
+    _require(name == "xla" or not case.derivative, "forward mode or second derivatives")
     _require(not case.alibi, "ALiBi, except as a dense bias")
     return PEERS[name](case)
 
@@ -171,11 +172,12 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
 def should_agree(name: str, case: Case) -> bool:
     """Whether a contender's results are those of jaxflash. Each library has its own dropout pattern."""
     if name == CONTROL:
-        return not (case.softcap or case.alibi or case.dropout)
+        return not (case.softcap or case.alibi or case.dropout or case.derivative)
     return name not in PEERS or not (case.dropout or (name == "cudnn" and case.mask == "keys"))
 
 
 def differentiated(name: str, case: Case) -> list[str]:
     """The inputs whose gradients a contender computes."""
     has_sinks = case.sinks and name not in (*PEERS, CONTROL)
-    return ["query", "key", "value", *["bias"] * case.bias, *["sinks"] * has_sinks]
+    tangents = workload.MOVING.values() if case.derivative == "jvp" and name != CONTROL else ()
+    return ["query", "key", "value", *["bias"] * case.bias, *["sinks"] * has_sinks, *tangents]

@@ -124,7 +124,8 @@ class _Race:
                 runner = TorchRunner(attend, self._differentiated(name))
             else:
                 shapes = self._shapes | workload.integers(self.row.case)
-                runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain)
+                derivative = None if name == CONTROL else self.row.case.derivative
+                runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain, derivative)
             self.row.measurements[name].temporary_bytes = runner.temporary_bytes
             self._runners[name] = runner
 
@@ -194,7 +195,7 @@ def measure(
     for case in cases:
         names = [OURS, *[CONTROL] * case.control, *(contenders.default_peers(case) if peers is None else peers)]
         for one in passes:
-            if one == "forward" or not case.decode:
+            if case.has(one):
                 races.setdefault(case, []).append(_Race(case, one, names, implementation))
     every_race = [race for of_case in races.values() for race in of_case]
     key = jax.random.key(0, impl="rbg")  # much quicker to compile than the default generator

@@ -9,7 +9,7 @@ import jax
 import jax.dlpack
 
 from jaxflash.cli.bench.contenders import Attend
-from jaxflash.cli.bench.workload import Inputs
+from jaxflash.cli.bench.workload import MOVING, Inputs
 
 # Runs a number of times, and returns the seconds that one attention call took.
 Timer = Callable[[int], float]
@@ -35,16 +35,30 @@ def _timer(launch: Callable[[], Any], wait: Callable[[Any], Any], calls_per_laun
     return timer
 
 
+def _tangent(function: Callable[[Inputs], Any]) -> Callable[[Inputs], Any]:
+    def tangent(inputs: Inputs) -> Any:
+        primals, tangents = {name: inputs[name] for name in MOVING}, {name: inputs[MOVING[name]] for name in MOVING}
+        return jax.jvp(lambda primals: function(inputs | primals), (primals,), (tangents,))[1]
+
+    return tangent
+
+
 class JaxRunner:
     """Compiled ahead of time. With `chain` above one, the timed program makes so many dependent calls."""
 
-    def __init__(self, attend: Attend, differentiated: list[str], shapes: Inputs, chain: int) -> None:
-        def once(inputs: Inputs) -> dict[str, jax.Array]:
+    def __init__(
+        self, attend: Attend, differentiated: list[str], shapes: Inputs, chain: int, derivative: str | None = None
+    ) -> None:
+        attend = _tangent(attend) if derivative == "jvp" else attend
+
+        def passes(inputs: Inputs) -> dict[str, jax.Array]:
             if not differentiated:
                 return {"out": attend(inputs)}
             primals = {name: inputs[name] for name in differentiated}
             out, pullback = jax.vjp(lambda primals: attend(inputs | primals), primals)
             return {"out": out} | pullback(inputs["d_out"])[0]
+
+        once = _tangent(passes) if derivative == "hvp" else passes
 
         def chained(inputs: Inputs) -> list[dict[str, jax.Array]]:
             # Each call's query is the last one's output or gradient. All else is returned, or XLA would drop its work.

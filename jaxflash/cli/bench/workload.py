@@ -9,6 +9,7 @@ import numpy as np
 from jaxflash.cli.bench.cases import Case
 
 PASSES = ("forward", "both")
+MOVING = {"query": "t_query", "key": "t_key", "value": "t_value"}  # and their tangents, in a case with a derivative
 Inputs = dict[str, Any]
 
 
@@ -37,6 +38,8 @@ def random_shapes(case: Case) -> Inputs:
         shapes["bias"] = jax.ShapeDtypeStruct((1, case.heads, case.queries, case.tokens), query.dtype)
     if case.sinks:
         shapes["sinks"] = jax.ShapeDtypeStruct((case.heads,), jnp.float32)
+    if case.derivative:
+        shapes |= {tangent: shapes[name] for name, tangent in MOVING.items()}
     return shapes
 
 
@@ -89,6 +92,7 @@ def _keys_seen(case: Case) -> np.ndarray:
 def operations(case: Case, passes: str) -> float:
     """2 x (D + Dv) for each pair and head that is visible before `mask`; 3.5 times that with the backward pass."""
     forward = 2.0 * (case.head_size + case.output_size) * case.batch * case.heads * int(_keys_seen(case).sum())
+    forward *= 3 if case.derivative else 1  # each product, and one with the tangent of either factor
     return forward if passes == "forward" else 3.5 * forward
 
 
