@@ -169,6 +169,7 @@ class Call {
                   [&](Broadcast& layout, int slot, int inner_axes) { layout = Layout(slots_[slot], inner_axes, p); });
     p.offset_per_query = p.offsets && slots_[slot::offsets]->dimensions().back() > 1;
     p.sequences = p.query_starts ? slots_[slot::query_starts]->dimensions().back() - 1 : 1;
+    p.draft_width = p.draft_mask ? slots_[slot::draft_mask]->dimensions().back() : 0;
     p.value_row_size = p.page_table ? Integer("value_row_size") : p.value_size;
     if (p.page_table) p.pool = Pool(p.kv_heads);
     p.scratch = Data(slot::scratch);

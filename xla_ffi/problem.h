@@ -62,6 +62,7 @@ struct Problem : OperandArrays, StaticOptions, Layouts<Broadcast>, TangentArrays
   // When paged, `keys` is what one row of the table holds, and each batch entry has `sequences` such rows.
   PoolLayout pool;
   int64_t sequences;
+  int64_t draft_width;     // the columns of `draft_mask`
   int64_t value_row_size;  // more than `value_size` where values are the first columns of keys
 
   void* scratch;

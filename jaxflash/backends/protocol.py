@@ -17,6 +17,11 @@ BASICS = frozenset(
     {"left", "right", "offset", "offsets", "highest_precision", "reproducible", "bias", "mask", "sinks", "scale"}
     | {"query_lengths", "key_lengths", "query_segments", "key_segments", "d_sinks", "d_scale"}
 )
+# Pools in any layout, ragged batches, drafts and 8-bit caches.
+SERVING = frozenset(
+    {"page_table", "pool", "layer", "query_starts", "token_spans", "draft_mask", "query_positions"}
+    | {"key_head_scales", "value_head_scales", "key_row_scales", "value_row_scales"}
+)
 
 
 class Backend(Protocol):

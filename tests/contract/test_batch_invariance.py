@@ -11,7 +11,7 @@ from contract import steps
 from contract.calls import BF16, FP32, dense, normal, varlen
 from contract.checking import check
 
-INVARIANT_BACKENDS = ("cuda", "cuda_sm80")
+INVARIANT_BACKENDS = ("cpu", "cuda", "cuda_sm80")
 LENGTHS = (700, 1, 131, 64, 290)
 TOKENS, SLOTS = 256, 6  # of each of the sampler's steps
 SETTINGS = {

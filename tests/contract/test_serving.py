@@ -51,7 +51,7 @@ ESSENTIAL = ("int8-interleaved", "draft-positions")
 
 @pytest.fixture(autouse=True)
 def serving_backend(implementation):
-    if implementation not in ("cuda", "cuda_sm80", "reference"):
+    if implementation not in ("cpu", "cuda", "cuda_sm80", "reference"):
         pytest.skip("does not offer ragged_paged_attention")
 
 

@@ -12,8 +12,6 @@ namespace {
 
 // Waking a thread takes about as long as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 20;
-// Reading a key costs as much as multiplying it with this many rows.
-constexpr double kRowsPerRead = 16;
 
 struct InstructionSet {
   const char* name;

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxflash.backends import ffi
 from jaxflash.backends.cpu import bytecode
-from jaxflash.backends.protocol import BASICS
+from jaxflash.backends.protocol import BASICS, SERVING
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
+SERVES |= SERVING | {"latent", "batch_invariant"}
 
 _MAX_THREADS = 1024
 

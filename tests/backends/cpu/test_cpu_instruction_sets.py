@@ -10,6 +10,7 @@ from contract.calls import BF16, FP16, FP32, dense, paged
 from contract.cases import everything
 from contract.checking import Expected, check_wide_heads_round_little
 from contract.running import run
+from contract.steps import E4M3, E5M2, INT8
 
 import jaxflash
 from jaxflash.backends import cpu
@@ -61,6 +62,13 @@ def test_converts_every_number_exactly(instruction_set, dtype):
         mean = values.astype(np.float32).mean(1)
     is_flushed = np.abs(mean) < 2 * ml_dtypes.finfo(FP32).smallest_normal  # by XLA, which bfloat16 can notice
     np.testing.assert_array_equal(out.astype(FP32)[~is_flushed], mean.astype(dtype).astype(FP32)[~is_flushed])
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, INT8], ids=str)
+def test_widens_every_8_bit_number_exactly(instruction_set, dtype):
+    values = np.arange(256, dtype=np.uint8).view(dtype).reshape(1, 2, 128)
+    out = jaxflash.attention(np.zeros((1, 2, 1), FP32), np.zeros((1, 2, 1), dtype), values, implementation="cpu")
+    np.testing.assert_array_equal(out, values.astype(FP32))
 
 
 def test_explain_names_the_instruction_set(instruction_set):

@@ -1,11 +1,14 @@
 """Every way of sharing out the work gives the right result, and the same bits each time."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from contract.calls import FP32, bias, dense, segments
 from contract.checking import Expected
-from contract.running import program, traced_inputs
+from contract.running import program, run, traced_inputs
+from contract.steps import step
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxflash
@@ -41,6 +44,17 @@ def test_any_thread_count_is_right_and_repeats_its_bits(monkeypatch, name):
         expected.judge(first, "cpu")
         for _ in range(10):
             np.testing.assert_equal(jax.device_get(compiled(inputs)), first)
+
+
+def test_threads_share_a_ragged_batch_and_leave_invariant_bits_alone(monkeypatch):
+    one, found = step([(1, 9), (2, 2500), (130, 200), (1, 1500)], heads=(4, 1), d=16, dtype=FP32), []
+    invariant = dataclasses.replace(one.call, arguments=one.call.arguments | {"batch_invariant": True})
+    for threads in (1, 16):
+        monkeypatch.setenv("JAXFLASH_CPU_THREADS", str(threads))
+        jax.clear_caches()
+        Expected(one.dense).judge(run(one.call, "cpu"), "cpu")
+        found.append(run(invariant, "cpu"))
+    np.testing.assert_equal(*found)
 
 
 @pytest.mark.timeout(120, method="thread")

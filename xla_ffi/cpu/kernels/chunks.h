@@ -28,7 +28,6 @@ inline Range Share(Range whole, int64_t part, int64_t parts) {
   return {whole.begin + whole.size() * part / parts, whole.begin + whole.size() * (part + 1) / parts};
 }
 
-inline Range TilesOf(Range keys) { return {keys.begin / kTileKeys, CeilDiv(keys.end, kTileKeys)}; }
 inline Range KeysOf(int64_t tile) { return {tile * kTileKeys, (tile + 1) * kTileKeys}; }
 
 inline float ScaleOf(const Problem& p, const Row& row) { return p.scales ? p.scale * p.scales[row.head] : p.scale; }

@@ -8,6 +8,8 @@ namespace {
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Float8E4M3 : uint8_t {};
+enum class Float8E5M2 : uint8_t {};
 
 // Calls `body` with `array` as a pointer to its real type.
 template <typename Void, typename Body>
@@ -19,6 +21,20 @@ JAXFLASH_INLINE void WithType(Void* array, DType dtype, Body body) {
     body(static_cast<std::conditional_t<kConst, const BFloat16, BFloat16>*>(array));
   } else {
     body(static_cast<std::conditional_t<kConst, const Float16, Float16>*>(array));
+  }
+}
+
+// The same for keys and values, which may have 8 bits.
+template <typename Body>
+JAXFLASH_INLINE void WithStoredType(const void* array, DType dtype, Body body) {
+  if (dtype == DType::kFloat8E4M3) {
+    body(static_cast<const Float8E4M3*>(array));
+  } else if (dtype == DType::kFloat8E5M2) {
+    body(static_cast<const Float8E5M2*>(array));
+  } else if (dtype == DType::kInt8) {
+    body(static_cast<const int8_t*>(array));
+  } else {
+    WithType(array, dtype, body);
   }
 }
 
@@ -43,6 +59,20 @@ JAXFLASH_INLINE Words Widen(Bytes x) {
 #endif
 }
 
+// Widens floats of kBits bits, of which kFraction are the fraction. Magnitudes from kNotFinite on are not finite.
+// No step makes a subnormal float32, which XLA's threads would flush to zero.
+template <int kBits, int kFraction, uint32_t kNotFinite>
+JAXFLASH_INLINE Floats FromSmallFloat(Words bits) {
+  constexpr uint32_t kSign = 1 << (kBits - 1), kBias = (1 << (kBits - kFraction - 2)) - 1;
+  constexpr float kLeast = 1.0f / (1 << (kBias - 1 + kFraction));
+  const Words magnitude = bits & (kSign - 1);
+  const Words subnormal = Words(__builtin_convertvector(Ints(magnitude), Floats) * kLeast);
+  const Words normal = (magnitude << (23 - kFraction)) + ((127 - kBias) << 23);
+  const Words finite = Ints(magnitude) < (1 << kFraction) ? subnormal : normal;
+  return Floats((Ints(magnitude) < int32_t(kNotFinite) ? finite : normal | 0x7F800000) | (bits & kSign)
+                                                                                             << (32 - kBits));
+}
+
 // Each Read and Write touches one vector, but no more than `count` elements.
 JAXFLASH_INLINE Floats Read(const float* source, int64_t count) { return LoadUpTo<Floats>(source, count); }
 
@@ -57,13 +87,20 @@ JAXFLASH_INLINE Floats Read(const Float16* source, int64_t count) {
 #elif defined(JAXFLASH_AVX2)
   return _mm256_cvtph_ps(__m128i(halves));
 #else
-  // No step makes a subnormal float32, which XLA's threads would flush to zero.
-  const Words bits = Widen(halves), magnitude = bits & 0x7FFF;
-  const Words subnormal = Words(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
-  const Words normal = (magnitude << 13) + ((127 - 15) << 23);
-  const Words finite = magnitude < 0x400 ? subnormal : normal;
-  return Floats((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (bits & 0x8000) << 16);
+  return FromSmallFloat<16, 10, 0x7C00>(Widen(halves));
 #endif
+}
+
+JAXFLASH_INLINE Floats Read(const Float8E4M3* source, int64_t count) {
+  return FromSmallFloat<8, 3, 0x7F>(Widen(LoadUpTo<Bytes>(source, count)));
+}
+
+JAXFLASH_INLINE Floats Read(const Float8E5M2* source, int64_t count) {
+  return FromSmallFloat<8, 2, 0x7C>(Widen(LoadUpTo<Bytes>(source, count)));
+}
+
+JAXFLASH_INLINE Floats Read(const int8_t* source, int64_t count) {
+  return __builtin_convertvector(Ints(Widen(LoadUpTo<Bytes>(source, count)) << 24) >> 24, Floats);
 }
 
 JAXFLASH_INLINE void Write(float* target, Floats x, int64_t count) { StoreUpTo(target, x, count); }

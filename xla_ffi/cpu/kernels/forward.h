@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/tasks.h"
 #include "cpu/kernels/tiles.h"
 
 namespace jaxflash::cpu {
@@ -47,7 +48,7 @@ class ForwardWorker {
         queries_(rows, p.head_size),
         values_(kTileKeys, p.value_size),
         scores_(kBlockRows, kTileKeys),
-        key_dots_(p, p.key, p.head_size),
+        key_dots_(p, Keys(p)),
         mods_(p, code) {
     scores_.Clear(kBlockRows);
   }
@@ -55,18 +56,18 @@ class ForwardWorker {
   // Covers one of `splits` shares of the chunk's tiles.
   void Attend(Chunk& chunk, int64_t split, int64_t splits, PartialRows& partial) {
     mods_.Classify(chunk);
-    const Range tiles = Share(TilesOf(chunk.keys), split, splits);
+    const Range tiles = Share(chunk.Tiles(), split, splits);
     partial.Reset(chunk.rows.size());
     Tile tile(p_, chunk, tiles);
     if (!tile.empty()) ReadQueries(p_, chunk, queries_);
     while (!tile.empty()) {
       const Tile next(p_, chunk, {tile.number + 1, tiles.end});
-      next.Prefetch(p_.key, p_.head_size, prefetcher_);
-      next.Prefetch(p_.value, p_.value_size, prefetcher_);
+      next.Prefetch(Keys(p_), prefetcher_);
+      next.Prefetch(Values(p_), prefetcher_);
       prefetcher_.Start();
 
       key_dots_.Read(tile, prefetcher_);
-      tile.Copy(p_.value, p_.value_size, values_, prefetcher_);
+      tile.Copy(Values(p_), values_, prefetcher_);
       for (Range block = tile.first_block; !block.empty(); block = NextBlock(chunk, tile.keys, block.end, kBlockRows))
         AttendBlock(chunk, block, tile.keys, partial);
       tile = next;
@@ -148,47 +149,26 @@ inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRow
   }
 }
 
-// Each unit's rows are cut into chunks. If those are too few for the threads, as in decoding, so are each chunk's keys.
-struct ForwardTasks {
-  ForwardTasks(const Problem& p, int64_t threads) {
-    constexpr int64_t kTasksPerThread = 4, kFewestTilesPerSplit = 4;
-    const int64_t rows = RowsPerUnit(p),
-                  tasks_per_unit = threads == 1 ? 1 : CeilDiv(kTasksPerThread * threads, Units(p));
-    chunks = std::max(CeilDiv(rows, ChunkCapacity(p.head_size + p.value_size)),
-                      std::min(tasks_per_unit, CeilDiv(rows, 2 * kFewestRows)));
-    chunk_rows = CeilDiv(rows, chunks);
-    if (chunks > 1) chunk_rows = RoundUp(chunk_rows, kProductRows);
-    chunks = CeilDiv(rows, chunk_rows);
-    splits = std::clamp<int64_t>(p.keys / (kFewestTilesPerSplit * kTileKeys), 1, CeilDiv(tasks_per_unit, chunks));
-  }
-
-  int64_t chunks, chunk_rows, splits;
-};
-
 inline void Forward(const ForwardProblem& p, const ModCode& code, const Threads& threads) {
   const Visibility visibility(p);
-  const ForwardTasks division(p, threads.count());
-  const int64_t chunks = Units(p) * division.chunks, splits = division.splits;
+  const ForwardTasks tasks(p, visibility, threads.count());
   Lazy<ForwardWorker> workers(threads.count());
-  Lazy<PartialRows> partials(splits == 1 ? threads.count() : chunks * splits);
+  Lazy<PartialRows> whole(threads.count()), partials(tasks.partials());
 
-  const auto describe = [&](int64_t index) {
-    // The last rows go first, since under a causal mask they take longest.
-    const int64_t first = (division.chunks - 1 - index % division.chunks) * division.chunk_rows;
-    return visibility.Describe(index / division.chunks, {first, std::min(first + division.chunk_rows, RowsPerUnit(p))});
-  };
-  threads.ForEach(chunks * splits, [&](int64_t task, int64_t worker) {
-    Chunk chunk = describe(task / splits);
-    PartialRows& partial = partials.Get(splits == 1 ? worker : task, p, division.chunk_rows);
-    workers.Get(worker, p, code, division.chunk_rows).Attend(chunk, task % splits, splits, partial);
-    if (splits == 1) WriteOutputs(p, chunk, partial);
+  threads.ForEach(tasks.size(), [&](int64_t index, int64_t worker) {
+    ForwardTask task = tasks[index];
+    PartialRows& partial = task.splits == 1 ? whole.Get(worker, p, tasks.most_rows())
+                                            : partials.Get(index, p, int64_t(task.chunk.rows.size()));
+    workers.Get(worker, p, code, tasks.most_rows()).Attend(task.chunk, task.split, task.splits, partial);
+    if (task.splits == 1) WriteOutputs(p, task.chunk, partial);
   });
-  if (splits == 1) return;
-  threads.ForEach(chunks, [&](int64_t index, int64_t) {
-    const Chunk chunk = describe(index);
-    PartialRows& whole = partials[index * splits];
-    for (int64_t split = 1; split < splits; ++split) whole.Absorb(partials[index * splits + split], chunk.rows.size());
-    WriteOutputs(p, chunk, whole);
+  if (!tasks.partials()) return;
+  threads.ForEach(tasks.partials(), [&](int64_t index, int64_t) {
+    const ForwardTask task = tasks[index];
+    if (task.split) return;
+    for (int64_t split = 1; split < task.splits; ++split)
+      partials[index].Absorb(partials[index + split], task.chunk.rows.size());
+    WriteOutputs(p, task.chunk, partials[index]);
   });
 }
 

@@ -48,8 +48,8 @@ class BackwardWorker {
         probs_(kBlockRows, kTileKeys),
         d_scores_(kBlockRows, kTileKeys),
         cap_slopes_(kBlockRows, kTileKeys),
-        key_dots_(p, p.key, p.head_size),
-        value_dots_(p, p.value, p.value_size),
+        key_dots_(p, Keys(p)),
+        value_dots_(p, Values(p)),
         mods_(p, code) {
     probs_.Clear(kBlockRows);
     d_scores_.Clear(kBlockRows);
@@ -58,7 +58,7 @@ class BackwardWorker {
   // Covers the tiles whose number is `first_tile` modulo `tile_step`.
   void Accumulate(Chunk& chunk, int64_t first_tile, int64_t tile_step, const GradientSums& sums) {
     mods_.Classify(chunk);
-    const Range tiles = TilesOf(chunk.keys);
+    const Range tiles = chunk.Tiles();
     Tile tile(p_, chunk, {first_tile + RoundUp(tiles.begin - first_tile, tile_step), tiles.end}, tile_step);
     if (!tile.empty()) ReadRows(chunk);
     while (!tile.empty()) {
@@ -66,7 +66,7 @@ class BackwardWorker {
       PrefetchTile(next, sums);
 
       key_dots_.Read(tile, prefetcher_);
-      if (NeedsQuerySums(p_)) tile.Copy(p_.key, p_.head_size, keys_, prefetcher_);
+      if (NeedsQuerySums(p_)) tile.Copy(Keys(p_), keys_, prefetcher_);
       if (needs_d_scores_) value_dots_.Read(tile, prefetcher_);
       for (Range block = tile.first_block; !block.empty(); block = NextBlock(chunk, tile.keys, block.end, kBlockRows))
         AccumulateBlock(chunk, block, tile.keys, sums);
@@ -80,8 +80,8 @@ class BackwardWorker {
   };
 
   void PrefetchTile(const Tile& tile, const GradientSums& sums) {
-    tile.Prefetch(p_.key, p_.head_size, prefetcher_);
-    if (needs_d_scores_) tile.Prefetch(p_.value, p_.value_size, prefetcher_);
+    tile.Prefetch(Keys(p_), prefetcher_);
+    if (needs_d_scores_) tile.Prefetch(Values(p_), prefetcher_);
     for (int64_t key = tile.keys.begin; key < tile.keys.end && !tile.empty(); ++key) {
       if (p_.d_key) prefetcher_.Add(sums.keys[key], p_.head_size * sizeof(float));
       if (p_.d_value) prefetcher_.Add(sums.values[key], p_.value_size * sizeof(float));

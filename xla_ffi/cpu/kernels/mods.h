@@ -21,7 +21,7 @@ class Mods {
     constexpr int64_t kBandQueries = 16;
     const int64_t group = p_.heads / p_.kv_heads, first = chunk.rows.front().query, last = chunk.rows.back().query;
     const int64_t first_band = first / kBandQueries, bands = (last / kBandQueries - first_band + 1) * group;
-    const Range tiles = TilesOf(chunk.keys);
+    const Range tiles = chunk.Tiles();
     chunk.tile_classes.assign((bands + 1) * tiles.end, TileClass::kHidden);
     const auto classes_of = [&](int64_t band) { return chunk.tile_classes.data() + (1 + band) * tiles.end; };
 
@@ -36,7 +36,7 @@ class Mods {
         stripe.last_rows[i] = std::min(start + kBandQueries - 1, last);
       }
       for (int64_t tile = tiles.begin; tile < tiles.end; tile += kTileKeys) {
-        stripe.first_column = tile * kTileKeys;
+        stripe.first_column = chunk.KeysOf(tile).begin;
         bounds_.Run(stripe);
         for (int i = 0; i < stripe.count; ++i)
           Record(i, Range{tile, tile + kTileKeys} & tiles, chunk, classes_of(begin + i), seen[begin + i]);
@@ -66,7 +66,7 @@ class Mods {
       const Row& row = chunk.rows[rows.begin + i];
       stripe_.heads[i] = row.head - chunk.batch * p_.heads;
       stripe_.rows[i] = row.query;
-      is_full &= !row.tile_classes || row.tile_classes[keys.begin / kTileKeys] == TileClass::kFull;
+      is_full &= !row.tile_classes || row.tile_classes[chunk.TileOf(keys.begin)] == TileClass::kFull;
     }
     if (score_mod_) {
       score_mod_.Run(stripe_);
@@ -110,7 +110,7 @@ class Mods {
         const int64_t tile = tiles.begin + first_lane + lane;
         classes[tile] = may_hide[lane] ? TileClass::kMixed : TileClass::kFull;
         chunk.tile_classes[tile] = TileClass::kMixed;
-        seen = {std::min(seen.begin, KeysOf(tile).begin), KeysOf(tile).end};
+        seen = {std::min(seen.begin, chunk.KeysOf(tile).begin), chunk.KeysOf(tile).end};
       }
     }
   }

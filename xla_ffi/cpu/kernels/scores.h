@@ -32,14 +32,33 @@ inline void AddBias(const Problem& p, const Row& row, Range keys, float* scores)
   });
 }
 
-inline void SubtractAlibi(float slope, const Row& row, Range keys, float* scores) {
-  const Ints distances = LaneNumbers() + int32_t(keys.begin - row.position);
-  for (int i = 0; i < kTileKeys; i += kLanes)
-    Store(scores + i, Load(scores + i) - slope * Abs(__builtin_convertvector(distances + i, Floats)));
+inline void SubtractAlibi(float slope, const Chunk& chunk, const Row& row, Range keys, float* scores) {
+  int32_t positions[kTileKeys];
+  const Range moved = chunk.positions ? chunk.new_keys & keys : Range{};
+  if (!moved.empty()) {
+    for (int i = 0; i < kTileKeys; ++i) positions[i] = keys.begin + i;
+    std::copy_n(chunk.positions + (moved.begin - chunk.new_keys.begin), moved.size(),
+                positions + (moved.begin - keys.begin));
+  }
+  for (int i = 0; i < kTileKeys; i += kLanes) {
+    const Ints at = moved.empty() ? LaneNumbers() + int32_t(keys.begin + i) : Load<Ints>(positions + i);
+    Store(scores + i, Load(scores + i) - slope * Abs(__builtin_convertvector(at - row.position, Floats)));
+  }
+}
+
+// Hides the new keys that a draft's mask rules out, and those whose positions lie behind the window.
+inline void HideNewKeys(const Problem& p, const Chunk& chunk, const Row& row, Range keys, float* scores) {
+  const Range fresh = chunk.new_keys & keys;
+  for (int64_t key = fresh.begin; key < fresh.end; ++key) {
+    const int64_t column = key - chunk.new_keys.begin;
+    if ((row.draft && !row.draft[column]) || (chunk.positions && row.position - chunk.positions[column] > p.left))
+      scores[key - keys.begin] = -kInfinity;
+  }
 }
 
 // Replaces scores rather than adding to them, so that a hidden NaN goes too.
-inline void Hide(const Row& row, Range keys, float* scores) {
+inline void Hide(const Problem& p, const Chunk& chunk, const Row& row, Range keys, float* scores) {
+  HideNewKeys(p, chunk, row, keys, scores);
   const Floats hidden = Splat(-kInfinity);
   const Range visible = row.keys & keys;
   if (visible.size() < kTileKeys) {
@@ -61,10 +80,11 @@ inline void Hide(const Row& row, Range keys, float* scores) {
   }
 }
 
-JAXFLASH_INLINE void CapAndShift(const Problem& p, const Row& row, Range keys, float* scores, float* cap_slopes) {
+JAXFLASH_INLINE void CapAndShift(const Problem& p, const Chunk& chunk, const Row& row, Range keys, float* scores,
+                                 float* cap_slopes) {
   if (p.softcap) Softcap(p.softcap, scores, cap_slopes);
   if (p.bias) AddBias(p, row, keys, scores);
-  if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], row, keys, scores);
+  if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], chunk, row, keys, scores);
 }
 
 // Turns a block's scaled products of queries and keys into its scores. `cap_slopes` may be null.
@@ -74,8 +94,8 @@ __attribute__((noinline)) void ApplyOptions(const Problem& p, const Chunk& chunk
   if (all_visible && !p.softcap && !p.bias && !p.alibi_slopes) return;
   for (int64_t i = 0; i < block.size(); ++i) {
     const Row& row = chunk.rows[block.begin + i];
-    CapAndShift(p, row, keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
-    if (!all_visible) Hide(row, keys, scores[i]);
+    CapAndShift(p, chunk, row, keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
+    if (!all_visible) Hide(p, chunk, row, keys, scores[i]);
   }
 }
 
@@ -84,9 +104,9 @@ __attribute__((noinline)) void ApplyOptionsAndMods(const Problem& p, const Chunk
                                                    View scores, const View* cap_slopes, Mods& mods) {
   const Row* rows = &chunk.rows[stripe.begin];
   for (int64_t i = 0; i < stripe.size(); ++i)
-    CapAndShift(p, rows[i], keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
+    CapAndShift(p, chunk, rows[i], keys, scores[i], cap_slopes ? (*cap_slopes)[i] : nullptr);
   mods.Apply(chunk, stripe, keys, scores);
-  for (int64_t i = 0; i < stripe.size(); ++i) Hide(rows[i], keys, scores[i]);
+  for (int64_t i = 0; i < stripe.size(); ++i) Hide(p, chunk, rows[i], keys, scores[i]);
 }
 
 // The pattern of jaxflash/core/dropout.py, for one row of a tile.
