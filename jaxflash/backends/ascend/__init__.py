@@ -4,12 +4,12 @@ import functools
 
 import jax
 
-from jaxflash.backends.ascend import inference, layout, operators, packing, paged, pairs, runtime, training
+from jaxflash.backends.ascend import inference, layout, operators, packing, paged, pairs, ragged, runtime, training
 from jaxflash.backends.ascend.constraints import ConstraintError
 from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
-SERVES = BASICS | {"alibi_slopes", "dropout_rate", "dropout_seeds", "page_table"}
+SERVES = BASICS | {"alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "query_starts", "token_spans"}
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -19,6 +19,8 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
     except RuntimeError as error:
         return str(error)
     shapes = _shapes(operands)
+    if shapes.query_starts is not None:
+        return _ragged_refusal(spec, shapes)
     if paged.is_read_in_place(spec, shapes):
         return None
     shapes = _dense_shapes(spec, shapes)
@@ -32,7 +34,7 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
 def kernel(spec: Spec, operands: Operands) -> str:
     """The operator that would serve a call. Traced values can still send a packed call to the padded operator."""
     chip, shapes = runtime.chip(), _shapes(operands)
-    if paged.is_read_in_place(spec, shapes):
+    if shapes.query_starts is not None or paged.is_read_in_place(spec, shapes):
         return operators.FUSED_INFER
     shapes = _dense_shapes(spec, shapes)
     takes_too_much = inference.builds_pairs(spec, shapes) and pairs.strip_queries(shapes) < shapes.query.shape[1]
@@ -47,7 +49,9 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
     """The forward pass, on arrays shaped as `Operands` says."""
     batch, operator = operands.query.shape[:-3], kernel(spec, operands)
     operands = layout.one_batch_axis(operands, batch)
-    if operator == operators.FUSED_INFER:
+    if operands.query_starts is not None:
+        outputs = ragged.forward(spec, operands)
+    elif operator == operators.FUSED_INFER:
         outputs = paged.forward(spec, operands)
     elif operator == operators.PROMPT:
         outputs = Outputs(inference.forward(runtime.chip(), spec, paged.gathered(spec, operands)))
@@ -73,6 +77,15 @@ def _shapes(operands: Operands) -> Operands:
 def _dense_shapes(spec: Spec, shapes: Operands) -> Operands:
     """Those of the call once any pages are gathered."""
     return jax.eval_shape(functools.partial(paged.gathered, spec), shapes)
+
+
+def _ragged_refusal(spec: Spec, shapes: Operands) -> str | None:
+    """No other operator stands in, since an engine's pool must not be gathered."""
+    try:
+        paged.check(spec, shapes, queries=1)
+    except ConstraintError as error:
+        return f"for {operators.FUSED_INFER}, {error}"
+    return None
 
 
 def _training_refusal(chip: str, spec: Spec, shapes: Operands, wanted: Wanted | None = None) -> str | None:

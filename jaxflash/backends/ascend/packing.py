@@ -121,7 +121,10 @@ def _first_that_serves(sequences: _Sequences, run: Callable[[Sparsity], Any], ot
     def in_float32(branch: Callable[[], Any]) -> Any:
         return jax.tree.map(lambda array: array.astype(jnp.float32), branch())
 
-    branches = [*(functools.partial(run, sparsity) for sparsity, _ in sequences.modes), otherwise]
+    branches: list[Callable[[], Any]] = [
+        *(functools.partial(run, sparsity) for sparsity, _ in sequences.modes),
+        otherwise,
+    ]
     chosen = jnp.argmax(jnp.array([*(does_serve for _, does_serve in sequences.modes), True]))
     return jax.lax.switch(chosen, [functools.partial(in_float32, branch) for branch in branches])
 
@@ -174,7 +177,7 @@ def _sequences(spec: Spec, operands: Operands) -> _Sequences:
         _Side(top, jnp.where(is_used, bottom + 1 - top, 0), batch, queries),
         _Side(key_first, key_end - key_first, batch, keys),
     )
-    has_window, is_causal = visibility.has_window(spec), spec.left is None and spec.right is not None
+    has_window = visibility.has_window(spec)
     if ids is None and operands.alibi_slopes is None:
         if not has_window:
             return _Sequences(*sides, [({}, None)])
@@ -190,13 +193,14 @@ def _sequences(spec: Spec, operands: Operands) -> _Sequences:
     if operands.alibi_slopes is not None:
         return _Sequences(*sides, [(band, serves_if(ends_together & (top_position == key_first)))])
     modes: list[tuple[Sparsity, jax.Array | None]] = [(band, serves_if(ends_together) if has_window else is_regular)]
-    if is_causal:
+    if spec.left is None and spec.right is not None:
         modes.append(({"sparse_mode": TOP_LEFT_CAUSAL}, serves_if(top_position + spec.right == key_first)))
     return _Sequences(*sides, modes)
 
 
 def _key_ids(operands: Operands) -> jax.Array:
     """The keys' segments, with none for padding."""
+    assert operands.key_segments is not None
     return jnp.where(visibility.within(operands.key_lengths, operands.key.shape[1]), operands.key_segments, -1)
 
 

@@ -108,7 +108,7 @@ def _method(spec: Spec, operands: Operands, is_backward: bool = False) -> _Metho
         return _Method(strip, sparsity, PseType.ALIBI, dtype, None)
 
     # A pse has the query's dtype, and the first version of the pair applies its scale to that too.
-    if not has_pse_types or slopes is not None or bias.dtype != dtype:
+    if not has_pse_types or bias is None or slopes is not None or bias.dtype != dtype:
         dtype = jnp.dtype(jnp.float32)
     strip = pairs.strip_queries(operands)
     sparsity = sparsity if strip == queries and dtype != jnp.float16 else None
