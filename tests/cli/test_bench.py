@@ -125,6 +125,23 @@ def test_each_form_of_call_does_the_peers_attention(features):
     assert not row.has_failed
 
 
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"new_tokens": 5, "baseline": "dense", "layout": "head_major", "page": 7},
+        {"others": (2, 9, 20), "layout": "interleaved", "cache": "int8"},
+        {"value_size": 8, "baseline": "copy"},
+    ],
+    ids=["dense", "mixed", "latent"],
+)
+def test_a_serving_step_does_the_attention_of_its_control(features):
+    step = cases.Step("tiny", 3, 32, 4, 2, 16, "float32", **features)
+    (row,) = measuring.measure([step], workload.PASSES, 0.001, ["xla", "reference"])
+    assert row.measurements["reference"].difference < 1e-4
+    assert step.baseline == "copy" or row.measurements["control"].difference < 1e-4
+    assert row.speedup("control") > 0 and row.measurements["xla"].unsupported
+
+
 @pytest.mark.parametrize(("differentiated", "passes"), [([], 1), (["query", "key", "value"], 2)])
 def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     attend = contenders.attend("cpu", TINY, None)

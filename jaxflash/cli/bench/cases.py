@@ -74,6 +74,40 @@ class Case:
         return ", ".join([size, self.dtype, *(text for text, is_on in features.items() if is_on)])
 
 
+@dataclass(frozen=True)
+class Step(Case):
+    """One call of `ragged_paged_attention` over shuffled pages. With a `value_size`, the values lie in the keys."""
+
+    new_tokens: int = 1  # of each of the `batch` sequences
+    others: tuple[int, int, int] | None = None  # more sequences: how many, their new tokens and their keys
+    page: int = 16
+    layout: str = "NHD"
+    cache: str | None = None  # an 8-bit dtype
+    batch_invariant: bool = False
+    # What `control` is. "dense": `attention` on the same keys. "paged": a plain `paged_attention` for each group of
+    # sequences. "copy": a copy that moves as many bytes as the cache has.
+    baseline: str = "paged"
+    control: bool = True
+
+    @property
+    def groups(self) -> list[tuple[int, int, int]]:
+        """Like `others`, for all sequences. None is longer than `tokens`."""
+        groups = [(self.batch, self.new_tokens, self.tokens), *filter(None, [self.others])]
+        return [(count, min(queries, keys, self.tokens), min(keys, self.tokens)) for count, queries, keys in groups]
+
+    def has(self, passes: str) -> bool:
+        return passes == "forward"
+
+    def __str__(self) -> str:
+        sizes = " and ".join(f"{count} x {queries} queries on {keys} keys" for count, queries, keys in self.groups)
+        heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
+        features = (f"values of {self.value_size}" if self.value_size else "", "invariant" * self.batch_invariant)
+        pages = f"{self.layout} pages of {self.page}"
+        return ", ".join(
+            [sizes, heads, self.cache or self.dtype, pages, *filter(None, features), f"control: {self.baseline}"]
+        )
+
+
 GPU = [
     Case("oss-tp1", 1, 8192, 64, 8, 64, sinks=True),
     Case("oss-tp8", 1, 8192, 8, 1, 64, sinks=True),
@@ -108,6 +142,30 @@ DERIVATIVES = [
     Case(name + "-causal" * causal, 1, 8192, 24, 24, 128, causal=causal, derivative=name, control=True)
     for name in ("jvp", "hvp")
     for causal in (False, True)
+]
+
+SERVING: list[Case] = [
+    *(
+        Step(f"paged-prefill-{page}", 4, 8192, 32, 8, 128, new_tokens=2048, page=page, baseline="dense")
+        for page in (16, 128)
+    ),
+    Step("paged-chunk", 1, 131072, 32, 8, 128, new_tokens=64, baseline="dense"),
+    Step("paged-speculative", 32, 8192, 64, 8, 128, new_tokens=4, baseline="dense"),
+    Step("paged-decode", 64, 4096, 32, 8, 128, baseline="dense"),
+    *(
+        Step(f"paged-decode-{layout}", 64, 4096, 32, 8, 128, layout=layout)
+        for layout in ("HND", "head_major", "interleaved", "stacked")
+    ),
+    Step("mixed", 31, 8192, 32, 8, 128, others=(1, 481, 8192)),
+    Step("skewed", 1, 131072, 32, 8, 128, others=(511, 1, 256), baseline="copy"),
+    Step("cache-fp8", 64, 4096, 32, 8, 128, cache="float8_e4m3fn"),
+    Step("cache-int8", 64, 4096, 32, 8, 128, cache="int8"),
+    Step("invariant-decode", 64, 4096, 32, 8, 128, batch_invariant=True),
+    Step("invariant-prefill", 4, 8192, 32, 8, 128, new_tokens=2048, batch_invariant=True),
+    *(
+        Step(f"latent-{heads}", 64, 8192, heads, 1, 576, value_size=512, page=64, baseline="copy")
+        for heads in (16, 128)
+    ),
 ]
 
 CPU = [
@@ -146,4 +204,4 @@ SWEEP = [
     ),
 ]
 
-TABLES = {"gpu": GPU, "options": OPTIONS, "derivatives": DERIVATIVES, "cpu": CPU, "sweep": SWEEP}
+TABLES = {"gpu": GPU, "options": OPTIONS, "derivatives": DERIVATIVES, "serving": SERVING, "cpu": CPU, "sweep": SWEEP}

@@ -11,8 +11,8 @@ import numpy as np
 
 import jaxflash
 from jaxflash.cli import machine
-from jaxflash.cli.bench import workload
-from jaxflash.cli.bench.cases import Case
+from jaxflash.cli.bench import serving, workload
+from jaxflash.cli.bench.cases import Case, Step
 from jaxflash.cli.bench.workload import Inputs
 
 OURS = "jaxflash"
@@ -146,6 +146,8 @@ def _installed(module: str) -> bool:
 
 def default_peers(case: Case) -> list[str]:
     """The installed ones that suit the device."""
+    if isinstance(case, Step):
+        return ["fa3"] * (machine.has_nvidia_gpu() and _installed("flash_attn3_jax"))
     if machine.has_nvidia_gpu():
         wanted = {"cudnn": True, "fa3": _installed("flash_attn3_jax"), "tokamax": _installed("tokamax")}
         scores = case.batch * case.heads * case.queries * case.tokens
@@ -155,8 +157,20 @@ def default_peers(case: Case) -> list[str]:
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
+def _serve(name: str, step: Step, implementation: str | None) -> Attend:
+    if name == CONTROL:
+        return serving.control(step, implementation)
+    if name not in PEERS:
+        return serving.ours(step, implementation if name == OURS else name)
+    _require(name == "fa3", "a paged cache")
+    _require(step.head_size == step.output_size == 128, "head sizes other than 128, in its wheel")
+    return serving.fa3(step)
+
+
 def attend(name: str, case: Case, implementation: str | None) -> Attend:
     """A contender's function from inputs to the output. Raises `Unsupported`, or whatever importing it raises."""
+    if isinstance(case, Step):
+        return _serve(name, case, implementation)
     if name == OURS:
         return _jaxflash(case, implementation)
     if name == CONTROL:
@@ -171,6 +185,8 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
 
 def should_agree(name: str, case: Case) -> bool:
     """Whether a contender's results are those of jaxflash. Each library has its own dropout pattern."""
+    if isinstance(case, Step):
+        return name != CONTROL or case.baseline != "copy"
     if name == CONTROL:
         return not (case.softcap or case.alibi or case.dropout or case.derivative)
     return name not in PEERS or not (case.dropout or (name == "cudnn" and case.mask == "keys"))

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import contenders, workload
-from jaxflash.cli.bench.cases import Case
+from jaxflash.cli.bench.cases import Case, Step
 from jaxflash.cli.bench.contenders import CONTROL, OURS, PEERS
 from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
@@ -79,6 +79,8 @@ def _recorded_in(measurement: Measurement) -> Iterator[None]:
 
 
 def _chain(case: Case, passes: str) -> int:
+    if isinstance(case, Step):  # these are long enough, and a copy gives no next query
+        return 1
     computing = workload.operations(case, passes) / _OPERATIONS_PER_SECOND
     reading = workload.least_bytes(case, passes) / _BYTES_PER_SECOND
     is_short = machine.has_gpu() and max(computing, reading) < _SHORT_SECONDS

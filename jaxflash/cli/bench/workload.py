@@ -1,12 +1,14 @@
 """A case's inputs, and the work that they ask for."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.cli.bench.cases import Case
+from jaxflash.cli.bench import serving
+from jaxflash.cli.bench.cases import Case, Step
 
 PASSES = ("forward", "both")
 MOVING = {"query": "t_query", "key": "t_key", "value": "t_value"}  # and their tangents, in a case with a derivative
@@ -27,6 +29,8 @@ def masking(case: Case) -> dict[str, Any]:
 
 def random_shapes(case: Case) -> Inputs:
     """The inputs that `random_arrays` makes."""
+    if isinstance(case, Step):
+        return jax.eval_shape(functools.partial(serving.with_pools, case), serving.random_shapes(case))
     query = jax.ShapeDtypeStruct((case.batch, case.queries, case.heads, case.head_size), jnp.dtype(case.dtype))
     key = jax.ShapeDtypeStruct((case.batch, case.tokens, case.kv_heads, case.head_size), query.dtype)
     value, d_out = (jax.ShapeDtypeStruct((*like.shape[:3], case.output_size), like.dtype) for like in (key, query))
@@ -45,12 +49,12 @@ def random_shapes(case: Case) -> Inputs:
 
 def random_arrays(case: Case, key: jax.Array) -> Inputs:
     """Gaussian inputs. They are drawn as float32, since 16-bit draws take few distinct values."""
-    shapes, arrays = random_shapes(case), {}
+    shapes, arrays = serving.random_shapes(case) if isinstance(case, Step) else random_shapes(case), {}
     for (name, shape), subkey in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
         normal = jax.random.normal(subkey, shape.shape)
         # A mask hides a sixth of the keys, but never the first: libraries differ on rows that see nothing.
         arrays[name] = (normal > -1).at[..., 0].set(True) if name == "mask" else normal.astype(shape.dtype)
-    return arrays
+    return serving.with_pools(case, arrays) if isinstance(case, Step) else arrays
 
 
 def alibi_slopes(case: Case) -> np.ndarray:
@@ -59,7 +63,7 @@ def alibi_slopes(case: Case) -> np.ndarray:
 
 def integers(case: Case) -> Inputs:
     """Lengths, offsets and ids, in the form that each library takes. They are arguments, as in a real model."""
-    arrays: Inputs = {}
+    arrays: Inputs = serving.integers(case) if isinstance(case, Step) else {}
     if case.documents:
         starts = document_starts(case)
         lengths = np.diff(starts)
@@ -91,7 +95,8 @@ def _keys_seen(case: Case) -> np.ndarray:
 
 def operations(case: Case, passes: str) -> float:
     """2 x (D + Dv) for each pair and head that is visible before `mask`; 3.5 times that with the backward pass."""
-    forward = 2.0 * (case.head_size + case.output_size) * case.batch * case.heads * int(_keys_seen(case).sum())
+    pairs = serving.pairs(case) if isinstance(case, Step) else case.batch * int(_keys_seen(case).sum())
+    forward = 2.0 * (case.head_size + case.output_size) * case.heads * pairs
     forward *= 3 if case.derivative else 1  # each product, and one with the tangent of either factor
     return forward if passes == "forward" else 3.5 * forward
 
