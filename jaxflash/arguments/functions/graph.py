@@ -1,6 +1,7 @@
 """Traces a user's function into a graph of values, each of which knows the arguments that it depends on."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,7 @@ def trace(name: str, function: Callable[..., Any], score_dtype: Any) -> Value:
     is_score = name == "score_mod"
     arguments = [Value((), score_dtype, "score", frozenset(["score"]))] * is_score + list(ARGUMENTS.values())
     shapes = [jax.ShapeDtypeStruct((), argument.dtype) for argument in arguments]
+    _check_signature(name, function, [argument.name for argument in arguments])
     expected = f"{name} must return one {'float' if is_score else 'bool'}"
 
     # A new function each time: JAX would remember the old one's trace, and so the arrays that it closed over then.
@@ -78,6 +80,15 @@ def trace(name: str, function: Callable[..., Any], score_dtype: Any) -> Value:
     if effects := [effect for effect in closed.effects if "NamedAxis" not in type(effect).__name__]:
         raise TypeError(f"{name} must have no side effects, but has {', '.join(type(one).__name__ for one in effects)}")
     return _inline(closed.jaxpr, closed.consts, arguments)[0]
+
+
+def _check_signature(name: str, function: Callable[..., Any], arguments: Sequence[str]) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except ValueError:  # it has no signature
+        return
+    except TypeError as error:
+        raise TypeError(f"{name} must take ({', '.join(arguments)}), but calling it so gives: {error}") from None
 
 
 def bind(equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
