@@ -87,6 +87,15 @@ def test_options_are_timed_beside_the_plain_call():
     assert not row.has_failed
 
 
+@pytest.mark.parametrize(("score_mod", "mask_mod"), [("table", "neighbours"), ("alibi", "chunks")])
+def test_functions_agree_with_the_dense_arrays_of_xla(score_mod, mask_mod):
+    case = dataclasses.replace(TINY, score_mod=score_mod, mask_mod=mask_mod)
+    (row,) = measuring.measure([case], ["both"], 0.001, ["xla", "cudnn"])
+    assert row.measurements["xla"].difference < 1e-2
+    assert row.measurements["cudnn"].unsupported
+    assert workload.operations(case, "forward") == 4 * 16 * 2 * (32 * 13 if mask_mod == "neighbours" else 33 * 16)
+
+
 def test_draws_follow_the_seed_and_span_their_ranges():
     drawn = draws.draw("random", 200, seed=1)
     assert drawn[:5] == draws.draw("random", 5, seed=1) != draws.draw("random", 5, seed=2)

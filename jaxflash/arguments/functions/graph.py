@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.source_info_util import summarize
 
 from jaxflash.arguments.functions import translation
@@ -93,10 +93,10 @@ def _check_signature(name: str, function: Callable[..., Any], arguments: Sequenc
 
 def bind(equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
     """Runs one equation."""
-    variables = [jax.extend.core.Var(var.aval) for var in equation.invars]
+    variables = [Var(var.aval) for var in equation.invars]
     alone = equation.replace(invars=variables)
-    debug_info = jax.extend.core.DebugInfo("jaxflash", equation.primitive.name, None, None)
-    jaxpr = jax.extend.core.Jaxpr((), variables, equation.outvars, [alone], equation.effects, debug_info)
+    debug_info = DebugInfo("jaxflash", equation.primitive.name, None, None)
+    jaxpr = Jaxpr((), variables, equation.outvars, [alone], equation.effects, debug_info)
     return jax.core.eval_jaxpr(jaxpr, (), *operands)
 
 

@@ -153,10 +153,11 @@ def translate(equation: JaxprEqn, operands: Sequence[Nodes]) -> list[Nodes]:
     def scalar(name: str, *nodes: Node) -> Node:
         return _wrapped(_scalar(name, params, dtypes[-1], result.dtype, nodes), result.dtype)
 
+    nodes: Any
     if name in ELEMENTWISE:
         nodes = np.frompyfunc(functools.partial(scalar, name), len(operands), 1)(*operands)
     elif name in _REDUCTIONS and operands[0].size:
-        reduction = np.frompyfunc(functools.partial(scalar, _REDUCTIONS[name]), 2, 1)
+        reduction: Any = np.frompyfunc(functools.partial(scalar, _REDUCTIONS[name]), 2, 1)
         nodes = functools.reduce(lambda x, axis: reduction.reduce(x, axis), sorted(params["axes"])[::-1], operands[0])
     else:
         nodes = _rearranged(name, params, operands, result.shape)

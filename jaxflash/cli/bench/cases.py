@@ -23,6 +23,9 @@ class Case:
     softcap: float | None = None
     alibi: bool = False
     dropout: float = 0.0
+    # Names in functions.py. A `mask_mod` says all that is visible, so `causal` then concerns only `plain`.
+    score_mod: str | None = None
+    mask_mod: str | None = None
     # "jvp" times the tangent, and in both passes the gradient through it. "hvp" times the tangent of the gradient.
     derivative: str | None = None
 
@@ -50,13 +53,14 @@ class Case:
     def plain(self) -> "Case":
         """The same shape, without the options whose cost a row can show."""
         unchanged_scores = dataclasses.replace(self, softcap=None, alibi=False, dropout=0.0, derivative=None)
+        unchanged_scores = dataclasses.replace(unchanged_scores, score_mod=None, mask_mod=None)
         return dataclasses.replace(unchanged_scores, sinks=False, varlen=False, page_size=None, reproducible=False)
 
     def __str__(self) -> str:
         features = {
             f"values of {self.value_size}": self.value_size,
             "one query": self.decode,
-            "causal": self.causal,
+            "causal": self.causal and not self.mask_mod,
             f"window {self.window}": self.window,
             f"{self.documents} documents": self.documents,
             "bias": self.bias,
@@ -64,6 +68,8 @@ class Case:
             f"softcap {self.softcap}": self.softcap,
             "ALiBi": self.alibi,
             f"dropout {self.dropout}": self.dropout,
+            f"score_mod {self.score_mod}": self.score_mod,
+            f"mask_mod {self.mask_mod}": self.mask_mod,
             "sinks": self.sinks,
             "varlen": self.varlen,
             f"pages of {self.page_size}": self.page_size,
@@ -138,6 +144,15 @@ OPTIONS = [
     Case("dropout-bert", 64, 512, 12, 12, 64, causal=False, dropout=0.1, control=True),
 ]
 
+FUNCTIONS = [
+    Case("alibi-function", 2, 4096, 32, 32, 128, score_mod="alibi", control=True),
+    Case("t5-table", 2, 4096, 12, 12, 64, causal=False, score_mod="table", control=True),
+    Case("mask-causal", 2, 8192, 32, 8, 128, mask_mod="causal", control=True),
+    Case("mask-prefix", 2, 8192, 16, 4, 128, mask_mod="prefix", control=True),
+    Case("mask-chunked", 1, 32768, 16, 4, 128, mask_mod="chunks"),
+    Case("mask-2d", 2, 16384, 16, 16, 64, mask_mod="neighbours"),
+]
+
 DERIVATIVES = [
     Case(name + "-causal" * causal, 1, 8192, 24, 24, 128, causal=causal, derivative=name, control=True)
     for name in ("jvp", "hvp")
@@ -204,4 +219,12 @@ SWEEP = [
     ),
 ]
 
-TABLES = {"gpu": GPU, "options": OPTIONS, "derivatives": DERIVATIVES, "serving": SERVING, "cpu": CPU, "sweep": SWEEP}
+TABLES = {
+    "gpu": GPU,
+    "options": OPTIONS,
+    "functions": FUNCTIONS,
+    "derivatives": DERIVATIVES,
+    "serving": SERVING,
+    "cpu": CPU,
+    "sweep": SWEEP,
+}

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
 from jaxflash.cli import machine
-from jaxflash.cli.bench import serving, workload
+from jaxflash.cli.bench import functions, serving, workload
 from jaxflash.cli.bench.cases import Case, Step
 from jaxflash.cli.bench.workload import Inputs
 
@@ -40,10 +41,22 @@ def _unbatched(inputs: Inputs) -> list[Any]:
     return [array.reshape(-1, *array.shape[2:]) for array in _qkv(inputs)]
 
 
+def _functions(case: Case, inputs: Inputs) -> dict[str, Any]:
+    score_mod = functions.score_mod(case, jnp, jnp.asarray(workload.alibi_slopes(case)), inputs.get("table"))
+    return {"score_mod": score_mod, "mask_mod": functions.mask_mod(case, jnp)}
+
+
+def _as_dense_arrays(case: Case, inputs: Inputs) -> Inputs:
+    """The bias and the mask that a case's functions stand for. Its `score_mod` only adds to the score."""
+    pairs = jnp.indices((1, case.heads, case.queries, case.tokens), sparse=True)
+    score_mod, mask_mod = _functions(case, inputs).values()
+    return ({"bias": score_mod(0.0, *pairs)} if score_mod else {}) | ({"mask": mask_mod(*pairs)} if mask_mod else {})
+
+
 def _jaxflash(case: Case, implementation: str | None) -> Attend:
     def attend(inputs: Inputs) -> jax.Array:
         query, key, value = _qkv(inputs)
-        options: dict[str, Any] = workload.masking(case) | {"implementation": implementation}
+        options: dict[str, Any] = workload.masking(case) | _functions(case, inputs) | {"implementation": implementation}
         options |= {"sinks": inputs["sinks"] if case.sinks else None, "softcap": case.softcap}
         if case.alibi:
             options["alibi_slopes"] = workload.alibi_slopes(case)
@@ -77,7 +90,8 @@ def _like_jax_nn(function: Callable[..., Any], case: Case, **options: Any) -> At
 
 def _xla(case: Case) -> Attend:
     _require(not (case.softcap or case.dropout or case.value_size), "softcap, dropout or unequal head sizes")
-    return _like_jax_nn(jax.nn.dot_product_attention, case, implementation="xla")
+    dense = _like_jax_nn(jax.nn.dot_product_attention, case, implementation="xla")
+    return lambda inputs: dense(inputs | _as_dense_arrays(case, inputs))
 
 
 def _cudnn(case: Case) -> Attend:
@@ -136,7 +150,13 @@ def _pytorch(case: Case) -> Attend:
     return lambda inputs: fused(*_qkv(inputs), attn_mask=inputs.get("bias"), **options)
 
 
-PEERS = {"cudnn": _cudnn, "fa3": _fa3, "tokamax": _tokamax, "pytorch": _pytorch, "xla": _xla}
+def _flex(case: Case) -> Any:
+    """Only checks the case: flex.py makes the call, in another process."""
+    _require(not (case.dropout or case.bias or case.mask), "dropout, a bias or a mask")
+    _require(not (case.decode or case.window or case.documents), "decoding, windows or packing, in this benchmark")
+
+
+PEERS = {"cudnn": _cudnn, "flex": _flex, "fa3": _fa3, "tokamax": _tokamax, "pytorch": _pytorch, "xla": _xla}
 
 
 @functools.cache
@@ -180,6 +200,7 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
     _require(not (case.decode and case.causal), "bottom-right alignment")
     _require(name == "xla" or not case.derivative, "forward mode or second derivatives")
     _require(not case.alibi, "ALiBi, except as a dense bias")
+    _require(name in ("xla", "flex") or not (case.score_mod or case.mask_mod), "score_mod or mask_mod")
     return PEERS[name](case)
 
 
@@ -188,7 +209,7 @@ def should_agree(name: str, case: Case) -> bool:
     if isinstance(case, Step):
         return name != CONTROL or case.baseline != "copy"
     if name == CONTROL:
-        return not (case.softcap or case.alibi or case.dropout or case.derivative)
+        return not (case.softcap or case.alibi or case.dropout or case.derivative or case.score_mod or case.mask_mod)
     return name not in PEERS or not (case.dropout or (name == "cudnn" and case.mask == "keys"))
 
 
@@ -196,4 +217,5 @@ def differentiated(name: str, case: Case) -> list[str]:
     """The inputs whose gradients a contender computes."""
     has_sinks = case.sinks and name not in (*PEERS, CONTROL)
     tangents = workload.MOVING.values() if case.derivative == "jvp" and name != CONTROL else ()
-    return ["query", "key", "value", *["bias"] * case.bias, *["sinks"] * has_sinks, *tangents]
+    has_table = case.score_mod == "table" and name != CONTROL
+    return ["query", "key", "value", *["bias"] * case.bias, *["table"] * has_table, *["sinks"] * has_sinks, *tangents]

@@ -18,6 +18,7 @@ from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import contenders, workload
 from jaxflash.cli.bench.cases import Case, Step
 from jaxflash.cli.bench.contenders import CONTROL, OURS, PEERS
+from jaxflash.cli.bench.flex import FlexRunner
 from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
 
@@ -124,6 +125,9 @@ class _Race:
             runner: Runner
             if name == "pytorch":
                 runner = TorchRunner(attend, self._differentiated(name))
+            elif name == "flex":
+                device = "cuda" if machine.has_gpu() else "cpu"
+                runner = FlexRunner(self.row.case, self._differentiated(name), device)
             else:
                 shapes = self._shapes | workload.integers(self.row.case)
                 derivative = None if name == CONTROL else self.row.case.derivative
@@ -178,6 +182,7 @@ class _Race:
             order, rounds = [*order[1:], order[0]], rounds + 1  # so that nobody always runs first
         for name, times in samples.items():
             self.row.measurements[name].seconds = statistics.median(times) if times else None
+        self._runners.clear()  # which ends any process of theirs
         return self.row
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.cli.bench import serving
+from jaxflash.cli.bench import functions, serving
 from jaxflash.cli.bench.cases import Case, Step
 
 PASSES = ("forward", "both")
@@ -24,7 +24,10 @@ def document_starts(case: Case) -> np.ndarray:
 
 def masking(case: Case) -> dict[str, Any]:
     """The options that jaxflash, jax.nn and tokamax spell alike."""
-    return {"is_causal": case.causal, "local_window_size": (case.window - 1, 0) if case.window else None}
+    return {
+        "is_causal": case.causal and not case.mask_mod,
+        "local_window_size": (case.window - 1, 0) if case.window else None,
+    }
 
 
 def random_shapes(case: Case) -> Inputs:
@@ -42,6 +45,8 @@ def random_shapes(case: Case) -> Inputs:
         shapes["bias"] = jax.ShapeDtypeStruct((1, case.heads, case.queries, case.tokens), query.dtype)
     if case.sinks:
         shapes["sinks"] = jax.ShapeDtypeStruct((case.heads,), jnp.float32)
+    if case.score_mod == "table":
+        shapes["table"] = jax.ShapeDtypeStruct((case.heads, 2 * functions.TABLE_REACH + 1), jnp.float32)
     if case.derivative:
         shapes |= {tangent: shapes[name] for name, tangent in MOVING.items()}
     return shapes
@@ -87,6 +92,8 @@ def integers(case: Case) -> Inputs:
 
 def _keys_seen(case: Case) -> np.ndarray:
     """How many keys each query of one batch entry sees."""
+    if case.mask_mod:
+        return functions.keys_seen(case)
     starts = document_starts(case)
     lengths = np.diff(starts)
     seen = np.arange(case.tokens) - np.repeat(starts[:-1], lengths) + 1 if case.causal else np.repeat(lengths, lengths)

@@ -51,6 +51,7 @@ def evaluate(
     for name, type_, places, value in expression.operations:
         operands = [values[place] for place in places]
         if name == "constant":
+            assert value is not None
             values.append(jnp.full((), value, dtypes[type_]))
         elif name == "lookup":
             assert isinstance(value, int)
