@@ -38,6 +38,17 @@ def gradient(function, names=DIFFERENTIABLE):
     return lambda arrays: jax.grad(total)({name: arrays[name] for name in names if name in arrays}, arrays)
 
 
+def in_modes(modes, arrays):
+    """Differentiates a function once for each letter, forward or reverse, from the innermost on."""
+
+    def transform(function):
+        for seed, mode in enumerate(modes):
+            function = along(function, direction_of(arrays, seed)) if mode == "f" else gradient(function)
+        return function
+
+    return transform
+
+
 def assert_as_the_reference(transform, arrays):
     assert_close(*(jax.jit(transform(function))(arrays) for function in (ours, reference)))
 
@@ -48,14 +59,7 @@ FEW = make(only=("sinks",))
 
 @pytest.mark.parametrize("modes", ["f", "rf", *(pytest.param(m, marks=slow) for m in ("ff", "fr", "rr"))])
 def test_every_option(modes):
-    """`modes` are forward or reverse, from the innermost on."""
-
-    def transform(function):
-        for seed, mode in enumerate(modes):
-            function = along(function, direction_of(ARRAYS, seed)) if mode == "f" else gradient(function)
-        return function
-
-    assert_as_the_reference(transform, ARRAYS)
+    assert_as_the_reference(in_modes(modes, ARRAYS), ARRAYS)
 
 
 @pytest.mark.parametrize("modes", ["f", *(pytest.param(m, marks=slow) for m in ("fr", "rf", "rr"))])
@@ -90,13 +94,19 @@ def test_what_score_mod_closes_over_moves_too(modes):
 
 @slow
 @pytest.mark.usefixtures("on_the_host")
-@pytest.mark.filterwarnings("ignore::jaxflash.FallbackWarning")
-def test_every_mix_of_modes_to_the_third_order_matches_differences_in_float64():
+def test_every_mix_of_two_modes_matches_differences_in_float64():
     with jax.enable_x64():
         query, key, value, sinks = (np.asarray(x, np.float64) for x in make((), 2, 1, only=("sinks",), size=3).values())
         options = {"is_causal": True, "softcap": 2.0, "return_residual": True, "forward_mode": True}
+        options["implementation"] = "blockwise"  # kernels take no float64
         function = jax.jit(lambda *arrays: jaxflash.attention(*arrays[:3], sinks=arrays[3], **options))
-        check_grads(function, (query, key, value, sinks), order=3, eps=1e-5)
+        check_grads(function, (query, key, value, sinks), order=2, eps=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("modes", ["rrr", "ffr", "rff"])
+def test_third_derivatives(modes):
+    assert_as_the_reference(in_modes(modes, FEW), FEW)
 
 
 def test_eager_jvp_and_linearize():
