@@ -157,6 +157,7 @@ def test_a_plain_gradient_runs_the_same_kernels_either_way(policy):
     assert len(calls(ours)) == 2 + (policy is None)
 
 
+@pytest.mark.usefixtures("on_the_host")
 def test_a_detached_tangent_needs_no_second_derivative():
     def meanflow(function):
         def regress(arrays):
@@ -168,7 +169,7 @@ def test_a_detached_tangent_needs_no_second_derivative():
     assert_as_the_reference(meanflow, FEW)
     assert_close(meanflow(ours)(FEW), jax.jit(meanflow(ours))(FEW))
     text = jax.jit(meanflow(ours)).lower(FEW).as_text()
-    assert len(re.findall(r"custom_call @jaxflash|stablehlo.while", text)) <= 3 + 1  # a blockwise tangent has a loop
+    assert len(re.findall(r"custom_call @jaxflash|stablehlo.while", text)) == 3
 
 
 @pytest.mark.parametrize("names, products", [(("query", "key", "value"), 5), (("query",), 3), (("value",), 2)])

@@ -1,4 +1,4 @@
-// The two passes, compiled once for each instruction set.
+// The passes, compiled once for each instruction set.
 //
 // The files in kernels/ include this header before they switch the instruction set, and no other library header after.
 // Inline library code is therefore always baseline code, whichever copy of it the linker keeps.
@@ -31,6 +31,7 @@ namespace jaxflash::cpu {
 
 struct Kernels {
   void (*forward)(const ForwardProblem&, const ModCode&, const Threads&);
+  void (*tangent)(const ForwardProblem&, const ModCode&, const Threads&);
   void (*backward)(const BackwardProblem&, const ModCode&, const Threads&);
 };
 

@@ -62,11 +62,13 @@ ModCode ReadModCode(const ffi::Dictionary& attributes) {
           Bytecode(words("mask_bounds"))};
 }
 
+// The forward pass or its tangent.
+template <auto kPass>
 ffi::Error Forward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return Guarded([&] {
     const ForwardProblem problem = Call(arguments, results, attributes).Forward();
-    ChooseKernels(attributes).forward(problem, ReadModCode(attributes), ChooseThreads(problem, pool, attributes));
+    (ChooseKernels(attributes).*kPass)(problem, ReadModCode(attributes), ChooseThreads(problem, pool, attributes));
   });
 }
 
@@ -80,7 +82,8 @@ ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rem
 
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
 
-XLA_FFI_DEFINE_HANDLER(kForwardHandler, Forward, Binding());
+XLA_FFI_DEFINE_HANDLER(kForwardHandler, Forward<&Kernels::forward>, Binding());
+XLA_FFI_DEFINE_HANDLER(kTangentHandler, Forward<&Kernels::tangent>, Binding());
 XLA_FFI_DEFINE_HANDLER(kBackwardHandler, Backward, Binding());
 
 }  // namespace
@@ -91,6 +94,7 @@ NB_MODULE(_cpu_ffi, module) {
   module.def("handlers", [] {
     nanobind::dict handlers;
     handlers["jaxflash_cpu_forward"] = nanobind::capsule(reinterpret_cast<void*>(kForwardHandler));
+    handlers["jaxflash_cpu_tangent"] = nanobind::capsule(reinterpret_cast<void*>(kTangentHandler));
     handlers["jaxflash_cpu_backward"] = nanobind::capsule(reinterpret_cast<void*>(kBackwardHandler));
     return handlers;
   });

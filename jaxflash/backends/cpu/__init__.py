@@ -71,6 +71,17 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
     return ffi.forward("jaxflash_cpu_forward", spec, operands, **_attributes(spec, operands))
 
 
+def serves_direction(spec: Spec, operands: Operands, direction: Gradients, wanted: Wanted | None) -> bool:
+    """There is a kernel for every tangent, and none for second derivatives."""
+    return wanted is None
+
+
+def tangent(spec: Spec, operands: Operands, outputs: Outputs, direction: Gradients) -> Outputs:
+    """The tangents of the output and of L. It takes the same slopes of `score_mod` as the moving arrays' gradients."""
+    attributes = _attributes(spec, operands, Wanted.where(lambda array: array is not None, direction))
+    return ffi.tangent("jaxflash_cpu_tangent", spec, operands, outputs, direction, **attributes)
+
+
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
     """The wanted gradients, each shaped like its operand. That of the bias is float32."""
     return ffi.backward(

@@ -1,5 +1,6 @@
 """Every instruction set that this processor has. The shared suite reaches only the fastest."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from contract.calls import BF16, FP16, FP32, dense, paged
 from contract.cases import everything
 from contract.checking import Expected, check_wide_heads_round_little
+from contract.directions import check_tangents
 from contract.running import run
 from contract.steps import E4M3, E5M2, INT8
 
@@ -43,6 +45,11 @@ def expected(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_matches_the_oracle(instruction_set, name):
     expected(name).judge(run(expected(name).call, "cpu"), "cpu")
+
+
+@pytest.mark.slow
+def test_tangents_match_the_oracle(instruction_set):
+    check_tangents(dataclasses.replace(CALLS["everything"](), wanted=()), "cpu")
 
 
 def test_wide_heads_round_little(instruction_set):

@@ -13,8 +13,9 @@
 
 #include "cpu/kernels/backward.h"
 #include "cpu/kernels/forward.h"
+#include "cpu/kernels/tangent.h"
 
-const jaxflash::cpu::Kernels jaxflash::cpu::kAvx512 = {Forward, Backward};
+const jaxflash::cpu::Kernels jaxflash::cpu::kAvx512 = {Forward, Tangent, Backward};
 
 #ifdef __clang__
 #pragma clang attribute pop

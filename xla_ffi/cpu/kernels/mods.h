@@ -99,6 +99,27 @@ class Mods {
     }
   }
 
+  // After `Apply`: turns the tangent of the old scores into that of the new, with the captured arrays' part. It may be
+  // anything where a pair is hidden.
+  void Push(View t_scores) const {
+    for (int row = 0; row < stripe_.count; ++row) {
+      for (int i = 0; i < kTileKeys; i += kLanes) {
+        Floats t_score = Load(t_scores[row] + i) * score_mod_.Result(1).At(row, i);
+        for (size_t read = 0; read < code_.differentiated_arrays.size(); ++read) {
+          const int array = code_.differentiated_arrays[read];
+          const Broadcast& layout = p_.captured_layout[array];
+          const float* tangents = static_cast<const float*>(p_.t_captured[array]) + layout.BatchOffset(stripe_.batch) +
+                                  stripe_.heads[row] * layout.head_stride;
+          const Ints index = Clamp(score_mod_.Result(2 + 2 * read).At<Ints>(row, i), layout.columns - 1);
+          Floats found;
+          for (int lane = 0; lane < kLanes; ++lane) found[lane] = tangents[index[lane]];
+          t_score += found * score_mod_.Result(3 + 2 * read).At(row, i);
+        }
+        Store(t_scores[row] + i, t_score);
+      }
+    }
+  }
+
  private:
   // Keeps what the bounds say of one band, whose lanes are these tiles.
   void Record(int band, Range tiles, Chunk& chunk, TileClass* classes, Range& seen) const {

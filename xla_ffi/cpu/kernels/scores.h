@@ -19,8 +19,9 @@ inline void Softcap(float cap, float* scores, float* slopes) {
   }
 }
 
-inline void AddBias(const Problem& p, const Row& row, Range keys, float* scores) {
-  WithType(p.bias, p.bias_layout.dtype, [&](auto* bias) {
+// `array` is the bias, or its tangent.
+inline void AddBias(const Problem& p, const void* array, const Row& row, Range keys, float* scores) {
+  WithType(array, p.bias_layout.dtype, [&](auto* bias) {
     bias += row.bias_offset;
     if (p.bias_layout.key_stride) {
       for (int i = 0; i < keys.size(); i += kLanes)
@@ -83,7 +84,7 @@ inline void Hide(const Problem& p, const Chunk& chunk, const Row& row, Range key
 JAXFLASH_INLINE void CapAndShift(const Problem& p, const Chunk& chunk, const Row& row, Range keys, float* scores,
                                  float* cap_slopes) {
   if (p.softcap) Softcap(p.softcap, scores, cap_slopes);
-  if (p.bias) AddBias(p, row, keys, scores);
+  if (p.bias) AddBias(p, p.bias, row, keys, scores);
   if (p.alibi_slopes) SubtractAlibi(p.alibi_slopes[row.head], chunk, row, keys, scores);
 }
 
