@@ -106,6 +106,13 @@ def test_stock_parameters_give_the_same_outputs_and_gradients(framework):
     jax.tree.map(assert_close, *run(parameters))
 
 
+@pytest.mark.slow
+def test_forward_mode_gives_the_tangent_of_the_stock_module(framework):
+    layers = framework(forward_mode=True), framework(STOCK[framework])
+    primals, tangents = (layers[1].parameters(), X), (layers[1].parameters(), X[::-1])
+    jax.tree.map(assert_close, *jax.jit(lambda: [jax.jvp(layer.apply, primals, tangents) for layer in layers])())
+
+
 def test_options_and_learned_sinks_match_the_reference(framework):
     options = {"is_causal": True, "local_window_size": (3, 0), "softcap": 4.0, "scale": 0.3}
     slopes = (0.5, 0.25, 0.125, 0.0)
