@@ -93,7 +93,8 @@ def test_functions_agree_with_the_dense_arrays_of_xla(score_mod, mask_mod):
     (row,) = measuring.measure([case], ["both"], 0.001, ["xla", "cudnn"])
     assert row.measurements["xla"].difference < 1e-2
     assert row.measurements["cudnn"].unsupported
-    assert workload.operations(case, "forward") == 4 * 16 * 2 * (32 * 13 if mask_mod == "neighbours" else 33 * 16)
+    pairs = {"neighbours": 32 * 13 - sum(range(7)), "chunks": sum(range(33))}  # the last windows pass the last token
+    assert workload.operations(case, "forward") == 4 * 16 * 2 * pairs[mask_mod]
 
 
 def test_draws_follow_the_seed_and_span_their_ranges():
