@@ -1,6 +1,6 @@
 """Makes the 8-bit keys and values that the attention functions take."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ def quantize(
         raise ValueError(f"array must have the shape [..., tokens, heads, head size], but got {wide.shape}")
     if jnp.dtype(dtype) not in checks.EIGHT_BITS:
         raise TypeError(f"dtype must be float8_e4m3fn, float8_e5m2 or int8, but got {jnp.dtype(dtype)}")
-    shared = {"head": (*range(wide.ndim - 2), -1), "token": -1, "tensor": None}
+    shared: dict[str, Any] = {"head": (*range(wide.ndim - 2), -1), "token": -1, "tensor": None}
     if not isinstance(per, str) or per not in shared:
         raise ValueError(f"per must be 'head', 'token' or 'tensor', but got {per!r}")
     wide = wide.astype(jnp.float32)

@@ -139,7 +139,7 @@ def ragged(static: Options, kept: Storage, arrays: Arrays, where: Paging, draft:
     return _forward_only("ragged_paged_attention", spec, operands)
 
 
-def sequences(pool: Pool, tokens: int, lengths: jax.Array, where: Paging) -> Sequences:
+def sequences(pool: Pool, tokens: int, lengths: Any, where: Paging) -> Sequences:
     checks.rank("page_table", where.page_table, 2, "[sequences, pages of each]")
     count = where.page_table.shape[0]
     checks.dtype("key_value_seq_lengths", lengths, "an integer")

@@ -94,7 +94,7 @@ def _check_signature(name: str, function: Callable[..., Any], arguments: Sequenc
 def bind(equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
     """Runs one equation."""
     variables = [Var(var.aval) for var in equation.invars]
-    alone = equation.replace(invars=variables)
+    alone = equation.replace(invars=[*variables])
     debug_info = DebugInfo("jaxflash", equation.primitive.name, None, None)
     jaxpr = Jaxpr((), variables, equation.outvars, [alone], equation.effects, debug_info)
     return jax.core.eval_jaxpr(jaxpr, (), *operands)

@@ -4,6 +4,7 @@ Splash's own mask classes make those lists on the host, by looking at every pair
 and greatest position and id, on the device, so that traced offsets, lengths and segment ids skip blocks too.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -22,9 +23,9 @@ _INT32 = np.iinfo(np.int32)
 
 
 class Side(NamedTuple):
-    """The queries or the keys, padded to `count` blocks of `size` tokens."""
+    """The queries or the keys, padded to so many `blocks` of `size` tokens."""
 
-    count: int
+    blocks: int
     size: int
 
     @classmethod
@@ -34,7 +35,7 @@ class Side(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.count * self.size
+        return self.blocks * self.size
 
     def bounds(self, values: jax.Array, is_live: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each block's least and greatest value among its live tokens. With none, the least is the greater."""
@@ -58,14 +59,14 @@ class Blocks(NamedTuple):
     def steps(self, outer: Side, inner: Side) -> int:
         """The most blocks of `inner` that one block of `outer` can meet."""
         if self.window is None:
-            return inner.count
-        return min(inner.count, -(-(outer.size + self.window - 1) // inner.size) + 1)
+            return inner.blocks
+        return min(inner.blocks, -(-(outer.size + self.window - 1) // inner.size) + 1)
 
     @property
     def fit(self) -> bool:
         sides = ((self.queries, self.keys), (self.keys, self.queries))
         return all(
-            inner.count < 2**15 and outer.count * self.steps(outer, inner) <= _MOST_ENTRIES for outer, inner in sides
+            inner.blocks < 2**15 and outer.blocks * self.steps(outer, inner) <= _MOST_ENTRIES for outer, inner in sides
         )
 
 
@@ -92,7 +93,7 @@ class Visibility:
         least_of_keys, greatest_of_keys = blocks.keys.bounds(key_ids, self.live_keys)
         meets = jnp.maximum(least[:, None], least_of_keys) <= jnp.minimum(greatest[:, None], greatest_of_keys)
         first, last = blocks.queries.bounds(self._positions, self.live_queries)
-        first_key = jnp.arange(blocks.keys.count, dtype=jnp.int32) * blocks.keys.size
+        first_key = jnp.arange(blocks.keys.blocks, dtype=jnp.int32) * blocks.keys.size
         if spec.left is not None:
             meets &= first[:, None] - spec.left < first_key + blocks.keys.size
         if spec.right is not None:
@@ -106,9 +107,9 @@ class Visibility:
     def in_window(self, position: jax.Array, key: jax.Array) -> jax.Array:
         """Splash calls this inside its kernels."""
         left, right = self.spec.left, self.spec.right
-        if left is None:
-            return key <= position + right
-        return key >= position - left if right is None else (key >= position - left) & (key <= position + right)
+        sides = [] if left is None else [key >= position - left]
+        sides += [] if right is None else [key <= position + right]
+        return functools.reduce(jnp.logical_and, sides)
 
     def keys_of_queries(self) -> MaskInfo:
         """For the kernels that walk a block of queries over the keys."""
@@ -125,7 +126,7 @@ class Visibility:
             mask_next=None,
             block_mask=runs[None].astype(jnp.int8),
             partial_mask_blocks=None,
-            q_sequence=self._positions if self.has_window else None,
+            q_sequence=self._positions if self.has_window else None,  # type: ignore[arg-type]
         )
 
 

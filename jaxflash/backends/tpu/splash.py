@@ -89,10 +89,10 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
     lse = jnp.where(is_empty, 0, outputs.row_max + outputs.lse)
     delta = _delta(operands, outputs, cotangents)
 
-    arrays = (entry.query, entry.key, entry.value, visibility.ids, None)
+    arrays: Any = (entry.query, entry.key, entry.value, visibility.ids, None)
     arrays += (entry.pack_rows(lse), entry.pack(d_out, visibility.live_queries), entry.pack_rows(delta))
-    options = entry.options | dict.fromkeys(("q_layout", "k_layout", "v_layout"), QKVLayout.HEAD_DIM_MINOR)
-    options |= {"bq": visibility.blocks.queries.size, "bkv": visibility.blocks.keys.size}
+    options: dict[str, Any] = dict.fromkeys(("q_layout", "k_layout", "v_layout"), QKVLayout.HEAD_DIM_MINOR)
+    options |= entry.options | {"bq": visibility.blocks.queries.size, "bkv": visibility.blocks.keys.size}
     with jax.default_matmul_precision(entry.precision), jax.enable_x64(False):
         d_scaled = _splash_attention_bwd_dq(*arrays, mask_info=visibility.keys_of_queries(), **options)
         _, d_key, d_value = _splash_attention_bwd_dkv(

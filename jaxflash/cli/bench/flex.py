@@ -38,7 +38,9 @@ class FlexRunner:
 
     def results(self, inputs: Inputs) -> dict[str, jax.Array]:
         found = self._ask(_results, {name: np.asarray(array, np.float32) for name, array in inputs.items()})
-        return {name: jnp.asarray(array, inputs.get(name, inputs["query"]).dtype) for name, array in found.items()}
+        return {
+            name: jnp.asarray(array, inputs[name if name in inputs else "query"].dtype) for name, array in found.items()
+        }
 
     def timer(self, inputs: Inputs) -> Callable[[int], float]:
         """On the inputs that `results` was given."""

@@ -64,7 +64,7 @@ def ours(step: Step, implementation: str | None) -> Callable[[Inputs], jax.Array
     options = {"layout": step.layout, "value_size": step.value_size, "batch_invariant": step.batch_invariant}
 
     def attend(inputs: Inputs) -> jax.Array:
-        given = options | dict(zip(("key_scale", "value_scale"), inputs["scales"], strict=True))
+        given: dict[str, Any] = options | dict(zip(("key_scale", "value_scale"), inputs["scales"], strict=True))
         arguments = *inputs["pools"], inputs["page_table"], inputs["lengths"], inputs["starts"]
         return jaxflash.ragged_paged_attention(inputs["query"], *arguments, **given, implementation=implementation)
 
@@ -81,7 +81,7 @@ def control(step: Step, implementation: str | None) -> Callable[[Inputs], jax.Ar
         return jax.lax.collapse(jaxflash.attention(query, key, value, **options), 0, 2)
 
     def paged(query: jax.Array, pools: Any, table: jax.Array, lengths: jax.Array) -> jax.Array:
-        return jaxflash.paged_attention(query, *pools, table, lengths, implementation=implementation)
+        return jaxflash.paged_attention(query, pools[0], pools[1], table, lengths, implementation=implementation)
 
     def copy(inputs: Inputs) -> jax.Array:
         """Reads and writes half of the cache's bytes each, so it moves as many as attention must read."""
