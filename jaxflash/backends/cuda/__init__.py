@@ -63,7 +63,7 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
 
 def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool = False) -> ModuleType:
     """The module whose `kernel`, `forward` and `backward` describe the launches for this call."""
-    if decode.serves(operands) and not is_backward:
+    if decode.serves(spec, operands) and not is_backward:
         return decode
     is_portable = (
         spec.implementation == "cuda_sm80" or spec.page_size is not None or operands.query.dtype == jnp.float32

@@ -80,6 +80,7 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kHasBias": operands.bias is not None,
         "kHasAlibi": operands.alibi_slopes is not None,
         "kHasMask": operands.mask is not None,
+        "kMaskByKey": operands.mask is not None and operands.mask.shape[-3:-1] == (1, 1),
         "kHasSegments": operands.query_segments is not None,
         "kHasDropout": operands.dropout_seeds is not None,
     }
@@ -124,7 +125,7 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 
     # Fixing what the row passes ignore lets many calls share one compilation.
-    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kHasSegments"), False)
+    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kMaskByKey", "kHasSegments"), False)
     ignored["kHasLengths"] = True
     launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
     return launch

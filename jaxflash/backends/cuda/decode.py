@@ -1,6 +1,6 @@
 """The forward pass for a few queries, which splits the keys across the card. The other end is decode.cc."""
 
-from jaxflash.backends.cuda import common, sm80_tiles
+from jaxflash.backends.cuda import common, short, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec
 
@@ -12,8 +12,10 @@ _UNSPLIT_TILES = 6  # so few take less time than a second kernel
 _LEAST_ROOM = 4  # splits for each batch entry, with which the handler can fill its last wave
 
 
-def serves(operands: Operands) -> bool:
-    return operands.query.shape[-3] <= MAX_QUERIES
+def serves(spec: Spec, operands: Operands) -> bool:
+    """Its small blocks are also the fastest where a whole sequence fits in one tile."""
+    sizes = common.Sizes.of(spec, operands)
+    return sizes.queries <= MAX_QUERIES or max(sizes.queries, sizes.keys) <= short.MAX_TOKENS
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

@@ -46,7 +46,7 @@ class Case(NamedTuple):
         scores = jax.ShapeDtypeStruct((1, HEADS[0], self.queries, KEYS), FP32)
         operands = Operands(query, key, key, scores if self.has_bias else None)
         spec = Spec(highest_precision=self.precision == "highest", reproducible=self.reproducible)
-        if decode.serves(operands):
+        if decode.serves(spec, operands):
             return [decode.forward(spec, operands, device.HOPPER)]
         wanted = Wanted(bias=self.has_bias)
         return [sm80.forward(spec, operands, device.HOPPER), sm80.backward(spec, operands, device.HOPPER, wanted)]

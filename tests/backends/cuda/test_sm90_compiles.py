@@ -16,7 +16,9 @@ EVERYTHING = "float_bias mask alibi_slopes scale dropout_seeds query_segments ke
 def launches(sizes, options="", group=8, tokens=4096, dtype=jnp.bfloat16, **spec):
     options = set(options.split())
     shapes = {"query": (tokens, group, sizes[0]), "key": (tokens, 1, sizes[0]), "value": (tokens, 1, sizes[1])}
-    shapes |= {name: (group, tokens, tokens) for name in options - {"softcap", "float_bias"}}
+    shapes |= {name: (group, tokens, tokens) for name in options - {"softcap", "float_bias", "key_mask"}}
+    if "key_mask" in options:
+        shapes["mask"] = (1, 1, tokens)
     operands = Operands(**{name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, shape in shapes.items()})
     if "float_bias" in options:
         operands = operands._replace(bias=jax.ShapeDtypeStruct((1, 1, tokens, tokens), jnp.float32))
@@ -71,6 +73,7 @@ def wide_spread():
         yield case((size, size), marks=slow, group=group, left=left)
     yield case((64, 64), "query_segments key_lengths", slow, left=127)
     yield case((128, 128), marks=slow, scale=-0.1)
+    yield case((32, 32), "bias key_mask", slow, group=1, tokens=384)
     for size in (64, 128):
         yield case((size, size), marks=slow, tokens=512)
         yield case((size, size), marks=slow, reproducible=True)

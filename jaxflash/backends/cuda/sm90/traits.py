@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     has_segments: bool
     has_mask: bool
     has_dropout: bool
+    has_softcap: bool
     factored: bool  # see `common.has_factored_scores`
     options: int  # how many of those that act on single scores, and so take registers from the products
     one_light_option: bool  # whether there is just one, and it takes few
@@ -44,6 +45,8 @@ class Traits(NamedTuple):
         )
         chosen = common.constants(spec, operands)
         options = common.per_score_options(chosen)
+        if chosen["kMaskByKey"] and stages_bias and options == 2:
+            options = 1  # beside a bias, it adds only a few bits to those that say what is visible
         has_dropout = operands.dropout_seeds is not None
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         return cls(
@@ -60,6 +63,7 @@ class Traits(NamedTuple):
             has_segments=operands.query_segments is not None,
             has_mask=operands.mask is not None,
             has_dropout=has_dropout,
+            has_softcap=spec.softcap is not None,
             factored=common.has_factored_scores(spec, operands),
             options=options,
             one_light_option=options == 1 and not is_heavy and not (chosen["kHasMask"] and chosen["kHasLengths"]),

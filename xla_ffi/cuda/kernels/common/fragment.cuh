@@ -78,6 +78,18 @@ struct RowBits {
     }
   }
 
+  // The same, where all of the warp's rows have one answer. Each lane then tests a column in 32.
+  template <typename Test>
+  DEVICE void keep_if_for_warp(Test test) {
+#pragma unroll
+    for (int first = 0; first < N; first += 32) {
+      const u32 failed = __ballot_sync(kAllLanes, !test(first + lane_index()));
+      // The product gathers this lane's two bits of each byte in the top one.
+      const u32 own = (failed >> column_of_rank(0) & 0x03030303) * 0x01041040 >> 24;
+      words[first / 128] &= ~(own << first / 4 % 32);
+    }
+  }
+
  private:
   DEVICE static int ranks_before(int column) {
     const int past_first = max(column - column_of_rank(0), 0);

@@ -60,6 +60,11 @@ struct Line {
     reach = reach_of<kSide, kHasSegments>(p, batch, index);
     token = min(index, capacity<kSide>(p) - 1);
     entry = batch;
+    // A mask of padding is the same for every query and head, so a key that it hides sees nothing.
+    if constexpr (kMaskByKey) {
+      mask = p.mask + plane_offset(p.mask_strides, batch, 0);
+      if (!kQuery && !mask[token * p.mask_strides.key]) reach.span = {};
+    }
   }
 
   // Follows `set_token`. `head` is a query head.
@@ -68,7 +73,8 @@ struct Line {
     scale = head_scale(p, batch, head);
     if constexpr (kHasAlibi) alibi_slope = in_units(p, p.alibi_slopes[index]);
     if constexpr (kHasBias) bias_offset = plane_offset(p.bias_strides, batch, head) + token * across(p.bias_strides);
-    if constexpr (kHasMask) mask = p.mask + plane_offset(p.mask_strides, batch, head) + token * across(p.mask_strides);
+    if constexpr (kHasMask && !kMaskByKey)
+      mask = p.mask + plane_offset(p.mask_strides, batch, head) + token * across(p.mask_strides);
     if constexpr (kHasDropout) {
       const u32* seeds = p.dropout_seeds + 4 * index;
       hash = dropout_mix((token + seeds[kQuery ? 2 : 3]) ^ seeds[kQuery ? 0 : 1]);
@@ -83,7 +89,7 @@ struct Line {
     return reach.span.begin <= first && first + N <= reach.span.end && !(kHasSegments && reach.holes);
   }
 
-  // Which of N columns from `first` are visible. The boolean mask is read only if `mixed`.
+  // Which of N columns from `first` are visible. The boolean mask is read only if `mixed`. The whole warp calls this.
   template <int N>
   DEVICE RowBits<N> visible(const Params& p, int first, bool mixed) const {
     auto bits = RowBits<N>::between(reach.span.begin - first, reach.span.end - first);
@@ -94,7 +100,9 @@ struct Line {
       }
     }
     if constexpr (kHasMask) {
-      if (mixed) bits.keep_if([&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; });
+      const auto shows = [&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; };
+      if (!kMaskByKey && mixed) bits.keep_if(shows);
+      if (kMaskByKey && kQuery && mixed) bits.keep_if_for_warp(shows);
     }
     return bits;
   }
@@ -149,11 +157,16 @@ DEVICE void factor_scores(const Params& p, float (&dots)[N / 2], const Line<kSid
     dots[i] = lines[row_of(i)].score(p, dots[i], first + column_of(i), 0).value;
 }
 
+// Whether none of this thread's values in a fragment of N columns from `first` is hidden.
+template <int N, Side kSide>
+DEVICE bool sees_all(const Line<kSide> (&lines)[2], int first, bool mixed) {
+  return lines[0].template sees_all<N>(first) && lines[1].template sees_all<N>(first) && !(kHasMask && mixed);
+}
+
 // Sets the hidden scores of a fragment of N columns from `first` to minus infinity. The whole warp calls this.
 template <int N, Side kSide>
 DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first, bool mixed) {
-  const bool whole = lines[0].template sees_all<N>(first) && lines[1].template sees_all<N>(first);
-  if (__all_sync(kAllLanes, whole && !(kHasMask && mixed))) return;
+  if (__all_sync(kAllLanes, sees_all<N>(lines, first, mixed))) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const RowBits<N> visible = lines[row].template visible<N>(p, first, mixed);

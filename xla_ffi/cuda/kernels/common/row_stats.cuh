@@ -56,11 +56,7 @@ struct RowStats {
 };
 
 DEVICE float max_set_apart(const Params& p, QueryPlace place) {
-  return max_set_apart(p.row_max[row_index(p, place.batch, min(place.token, p.queries - 1), place.head)]);
-}
-
-DEVICE float less_max(const Params& p, float value, float max) {
-  return max == 0 ? value : in_units(p, whole_score(p, value) - max);
+  return max_set_apart(__ldg(p.row_max + row_index(p, place.batch, min(place.token, p.queries - 1), place.head)));
 }
 
 // Subtracts their maximum from the values of marked queries, if any lane `sees_mark`. place_of(i) is value i's query.
@@ -68,17 +64,24 @@ DEVICE float less_max(const Params& p, float value, float max) {
 template <int kValues, typename PlaceOf>
 DEVICE void recentre(const Params& p, float (&values)[kValues], bool sees_mark, PlaceOf place_of) {
   if constexpr (!kStatsHaveMax) {
-    if (!__any_sync(kAllLanes, sees_mark)) return;
+    if (__builtin_expect(!__any_sync(kAllLanes, sees_mark), true)) return;
+    const float to_value = in_units(p, 1);
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] = less_max(p, values[i], max_set_apart(p, place_of(i)));
+    for (int i = 0; i < kValues; ++i) {
+      const float max = max_set_apart(p, place_of(i)), centred = (whole_score(p, values[i]) - max) * to_value;
+      values[i] = max == 0 ? values[i] : centred;
+    }
   }
+}
+
+DEVICE bool has_mark(const RowStats (&stats)[2]) {
+  return RowStats::is_marked(stats[0].delta) | RowStats::is_marked(stats[1].delta);
 }
 
 // The same for a fragment whose rows are queries. place_of(row) is a row's query.
 template <int kValues, typename PlaceOf>
 DEVICE void recentre(const Params& p, float (&values)[kValues], const RowStats (&stats)[2], PlaceOf place_of) {
-  const bool sees_mark = RowStats::is_marked(stats[0].delta) | RowStats::is_marked(stats[1].delta);
-  recentre(p, values, sees_mark, [&](int i) { return place_of(row_of(i)); });
+  recentre(p, values, has_mark(stats), [&](int i) { return place_of(row_of(i)); });
 }
 
 // The sum of products of two 16-byte vectors of Element.

@@ -45,14 +45,18 @@ template <int N>
 struct Visible {
   RowBits<N> rows[2];
 
-  // Does all that comes before `Pair::of`, but for `recentre`. The whole warp calls this.
-  template <Side kSide>
+  // Does all that comes before `Pair::of`. The last two arguments are those of `recentre`. The whole warp calls this.
+  template <Side kSide, typename PlaceOf>
   DEVICE static Visible prepare(const Params& p, float (&dots)[N / 2], const Line<kSide> (&lines)[2], int first,
-                                bool mixed) {
+                                bool mixed, bool sees_mark, PlaceOf place_of) {
     if constexpr (!kFactoredScores)
       return {lines[0].template visible<N>(p, first, mixed), lines[1].template visible<N>(p, first, mixed)};
     factor_scores<N>(p, dots, lines, first);
-    hide<N>(p, dots, lines, first, mixed);
+    // Most tiles need neither, and pay for one branch.
+    if (!__all_sync(kAllLanes, sees_all<N>(lines, first, mixed) & !sees_mark)) {
+      hide<N>(p, dots, lines, first, mixed);
+      recentre(p, dots, sees_mark, place_of);
+    }
     return {RowBits<N>::all(), RowBits<N>::all()};
   }
 

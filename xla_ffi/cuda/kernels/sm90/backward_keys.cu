@@ -55,7 +55,7 @@ struct OwnKeys {
   DEVICE int first_key() const { return work.first_key + 64 * consumer; }
 
   // Both steps leave their last products in flight.
-  DEVICE void step(u32 use, u32 stage, int query) {
+  DEVICE void step(u32 use, u32 stage, StepStart first) {
     float dots[kQueryTile / 2], d_weights[kQueryTile / 2];
     u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     begin_products();
@@ -65,7 +65,7 @@ struct OwnKeys {
       values.times_transpose(d_weights, shared.buffers.d_outs[stage]);
       commit_products();
     }
-    const Step step = start(stage, query);
+    const Step step = start(stage, first);
     const EarlyStat lses(step.queries.lse);
     await_products<kWantsKey>(dots);
     step.weigh(lses, dots, weights);
@@ -80,12 +80,12 @@ struct OwnKeys {
 
   // S and dP share an accumulator, and the weights are rounded only once dP has become dS. That takes fewer registers,
   // and is faster for narrow heads. It needs every score's slope to be one.
-  DEVICE void lean_step(u32 use, u32 stage, int query, const Turns<kLean>& turns) {
+  DEVICE void lean_step(u32 use, u32 stage, StepStart first, const Turns<kLean>& turns) {
     float product[kQueryTile / 2], weights[kQueryTile / 2];
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
-    const Step step = start(stage, query);
+    const Step step = start(stage, first);
     const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasAlibi ? 0 : kHasSegments ? 6 : 8> lses(step.queries.lse);
     await_products<0>(product);
     step.prepare(product);
@@ -116,13 +116,13 @@ struct OwnKeys {
   }
 
   // As lean, for any score: each pair's weight and factor wait for dP rounded, in the room of one number.
-  DEVICE void packed_step(u32 use, u32 stage, int query, const Turns<kLean>& turns) {
+  DEVICE void packed_step(u32 use, u32 stage, StepStart first, const Turns<kLean>& turns) {
     float product[kQueryTile / 2], factors[kQueryTile / 2];
     u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
-    const Step step = start(stage, query);
+    const Step step = start(stage, first);
     const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasSegments ? 0 : 2> lses(step.queries.lse);
     await_products<0>(product);
     step.for_pairs(lses, product, step.prepare(product), [&](int i, Pair low, Pair high) {
@@ -148,17 +148,17 @@ struct OwnKeys {
   }
 
  private:
-  // `query` goes into a uniform register this late so that the first product does not wait for its load.
-  DEVICE Step start(u32 stage, int query) {
+  // The first query goes into a uniform register this late so that the first product does not wait for its load.
+  DEVICE Step start(u32 stage, StepStart first) {
     const QueryStep& queries = shared.control.steps[stage];
-    query = uniform(query);
+    const int query = uniform(first.first_query);
     if constexpr (kRefindsLines && !kScoresNeedLines) lines[0] = lines[1] = {.reach = {open}};
     if (!kRefindsLines || kScoresNeedLines || query < open.begin || query + kQueryTile > open.end ||
         (kHasMask && uniform(queries.mixed))) {
       if constexpr (kRefindsLines) find_lines(p, work, first_key(), lines);
       lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
     }
-    return {p, lines, queries, shared.buffers.bias[stage], batch, query, consumer};
+    return {p, lines, queries, shared.buffers.bias[stage], batch, query, consumer, bool(first.is_marked)};
   }
 
   DEVICE void add_to_values(u32 stage, u32 (&weights)[kQueryTile / 4]) {
@@ -193,18 +193,19 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
     for (const u32 first_use = use; use != first_use + steps; ++use) {
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
-      const int query = control.steps[stage].first_query;
+      const StepStart first = control.steps[stage].start;
+      const int query = first.first_query;
       if (!kWantsQuery && uniform(query >= seen.end || query + kQueryTile <= seen.begin)) {
         turns.pass();
         control.query_ring.release(use);
         continue;
       }
       if constexpr (kLean && kFactoredScores && !kHasSoftcap) {
-        own.lean_step(use, stage, query, turns);
+        own.lean_step(use, stage, first, turns);
       } else if constexpr (kLean) {
-        own.packed_step(use, stage, query, turns);
+        own.packed_step(use, stage, first, turns);
       } else {
-        own.step(use, stage, query);
+        own.step(use, stage, first);
       }
       if constexpr (kWantsQuery) shared.query_sums().publish(use);
       own.keys.keep_alive(plan.zero), own.values.keep_alive(plan.zero);

@@ -64,11 +64,14 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
   const int key = step.first_key;
   const auto kept = Kept<kKeyTile>::of_one_head(p, walk.lines, key);
   const auto excess = [&](int i) { return weight_excess(p, d_weights[i], kept[i], stats[row_of(i)].delta); };
+  const auto prepare = [&] {
+    return Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed, has_mark(stats),
+                                      [&](int i) { return walk.row(row_of(i)); });
+  };
 
   if constexpr (kFactoredScores) {
     await_products<1>(dots);
-    Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed);
-    recentre(p, dots, stats, [&](int row) { return walk.row(row); });
+    prepare();
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; ++i) {
       const auto& line = walk.lines[row_of(i)];
@@ -81,7 +84,7 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
     for (int i = 0; i < kKeyTile / 2; i += 2)
       d_dots[i / 2] = pack<Element>(dots[i] * excess(i), dots[i + 1] * excess(i + 1));
   } else {
-    const auto visible = Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed);
+    const auto visible = prepare();
     await_products<0>(dots, d_weights);
     walk.shared.value_ring.release(walk.use);
     walk.with_bias(key, [&](int first, float low_bias, float high_bias) {

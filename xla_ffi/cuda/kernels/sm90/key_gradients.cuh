@@ -52,14 +52,13 @@ struct Step {
   const QueryStep& queries;
   const BiasTile& bias_tile;
   const int batch, first, slab;
+  const bool is_marked;
   const KeptPairs kept = KeptPairs::of_one_head(p, lines, first);
-  const bool sees_mark = finds_mark();
 
   // Does all that comes before `for_pairs`.
   DEVICE VisiblePairs prepare(float (&dots)[kQueryTile / 2]) const {
-    const auto visible = VisiblePairs::prepare(p, dots, lines, first, kHasMask && uniform(queries.mixed));
-    recentre(p, dots, sees_mark, [&](int i) { return QueryPlace{batch, first + column_of(i), queries.head}; });
-    return visible;
+    return VisiblePairs::prepare(p, dots, lines, first, kHasMask && uniform(queries.mixed), is_marked,
+                                 [&](int i) { return QueryPlace{batch, first + column_of(i), queries.head}; });
   }
 
   // Calls visit(i, low, high) with the pairs of values i and i + 1.
@@ -110,14 +109,6 @@ struct Step {
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2)
       d_dots[i / 2] = round_gradients(i, factors[i], factors[i + 1], d_weights, deltas[i]);
-  }
-
-  // Each lane looks at two of the queries.
-  DEVICE bool finds_mark() const {
-    static_assert(kQueryTile <= 64);
-    if constexpr (kStatsHaveMax) return false;
-    const float2 deltas = load_pair(shared_address(queries.delta + 2 * lane_index() % kQueryTile));
-    return RowStats::is_marked(deltas.x) | RowStats::is_marked(deltas.y);
   }
 };
 

@@ -22,9 +22,16 @@ struct Work {
   int steps;  // negative when there is no more work
 };
 
+// What a consumer reads of every step, in one load.
+struct alignas(8) StepStart {
+  int first_query;
+  int is_marked;  // whether any of the queries' statistics is
+};
+
 struct alignas(16) QueryStep {
   float lse[kQueryTile], delta[kQueryTile], max[kStatsHaveMax ? kQueryTile : 4];
-  int first_query, head, mixed;
+  StepStart start;
+  int head, mixed;
 };
 
 // Which 64 queries these are, among those of all heads.
@@ -80,24 +87,34 @@ struct KeyMajorControl {
 DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers, KeyMajorControl& control,
                       u32 use, int batch, int head, int query, int key, bool mixed) {
   constexpr u32 kStatBytes = kQueryTile * sizeof(float);
+  const i64 row = RowStats::index(p, batch, head, query);
+  static_assert(kQueryTile <= 64);
+  float2 deltas{};
+  if constexpr (!kStatsHaveMax)
+    deltas = __ldg(reinterpret_cast<const float2*>(p.stat_delta + row) + lane_index() % (kQueryTile / 2));
   control.query_ring.await_empty(use);
-  if (!elected()) return;
   const u32 stage = control.query_ring.stage(use);
   Barrier& done = control.query_ring.filled(use);
   QueryStep& step = control.steps[stage];
-  step.first_query = query, step.head = head, step.mixed = mixed;
+  if (elected()) {
+    const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
+    buffers.queries[stage].load(plan.query, at, done);
+    buffers.d_outs[stage].load(plan.d_out, at, done);
+    load_bytes(shared_address(step.lse), p.stat_lse + row, kStatBytes, done);
+    load_bytes(shared_address(step.delta), p.stat_delta + row, kStatBytes, done);
+    if constexpr (kStatsHaveMax) load_bytes(shared_address(step.max), p.stat_max + row, kStatBytes, done);
+    if constexpr (kStagesBias)
+      buffers.bias[stage].load(plan.bias, {key, query, plane_index(p.bias_strides, batch, head)}, done);
+  }
+
+  // The consumers have no time to look for marks. The copies do not wait for that, since the phase stays open until
+  // this arrival.
+  const bool is_marked = __any_sync(kAllLanes, RowStats::is_marked(deltas.x) | RowStats::is_marked(deltas.y));
+  if (!elected()) return;
+  step.start = {query, is_marked}, step.head = head, step.mixed = mixed;
   if constexpr (kWantsQuery) control.rows_of(use) = rows_index(p, batch, head, query);
   done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) +
               (2 + kStatsHaveMax) * kStatBytes);
-  const Coordinates at = token_box<Side::kQuery>(p, batch, head, query);
-  buffers.queries[stage].load(plan.query, at, done);
-  buffers.d_outs[stage].load(plan.d_out, at, done);
-  const i64 row = RowStats::index(p, batch, head, query);
-  load_bytes(shared_address(step.lse), p.stat_lse + row, kStatBytes, done);
-  load_bytes(shared_address(step.delta), p.stat_delta + row, kStatBytes, done);
-  if constexpr (kStatsHaveMax) load_bytes(shared_address(step.max), p.stat_max + row, kStatBytes, done);
-  if constexpr (kStagesBias)
-    buffers.bias[stage].load(plan.bias, {key, query, plane_index(p.bias_strides, batch, head)}, done);
 }
 
 DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers,
