@@ -20,6 +20,7 @@ _MOST_SIMULATED_JOBS = 2**17
 _MOST_SORTED_JOBS = 2**14
 
 _MOST_SHARED_ROUNDS = 20  # with more, the last round hardly matters
+_MOST_CUT_ROUNDS = 2  # with more, sharing every job takes too much scratch
 _MOST_BIAS_SUMS = 4 * MULTIPROCESSORS
 _SHARES = (2, 3, 4, 6, 8, 12, 16)
 
@@ -148,6 +149,8 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         jobs = units * ceil_div(len(steps), 1 + paired)
         # Sorting puts the short jobs last, so where lengths depend on the data all jobs are shared or none is.
         wholes = {0} if is_irregular else makespan.full_rounds(jobs) - {jobs}
+        if can_pair and jobs <= _MOST_CUT_ROUNDS * MULTIPROCESSORS:
+            wholes.add(0)  # the longest tile may outlast all the rest
         return [Sharing(paired), *(Sharing(paired, jobs - whole, n) for whole in sorted(wholes) for n in _SHARES)]
 
     chosen = Sharing(can_pair)
