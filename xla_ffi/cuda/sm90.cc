@@ -79,6 +79,11 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
   plan.row_to_token = CeilDiv(1 << 16, heads);
   plan.group = DivisorOf(params.group);
   plan.warpgroup_tokens = tokens;
+  plan.fp8_values = launcher.Scratch<void>(problem, "fp8_values");
+  if (plan.fp8_values) {
+    const int64_t tiles = problem.batch * problem.kv_heads * CeilDiv(problem.keys, kFp8Keys);
+    launcher.Launch({kernel.role, "transpose_values"}, tiles, 0, params, plan);
+  }
   LaunchPersistent(launcher, kernel, params, plan);
 }
 
@@ -151,7 +156,9 @@ void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const 
 }  // namespace
 
 void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
-  LaunchQueryMajor(launcher, {"forward", "forward"}, problem, MakeParams(launcher, problem), problem.queries,
+  Problem in_pairs = problem;  // the tensor maps count in 16 bits
+  if (problem.dtype == DType::kFloat8E4M3) in_pairs.head_size /= 2;
+  LaunchQueryMajor(launcher, {"forward", "forward"}, in_pairs, MakeParams(launcher, problem), problem.queries,
                    problem.out, problem.value_size);
 }
 

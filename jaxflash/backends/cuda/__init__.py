@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 from jaxflash.backends import ffi
 from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm90
+from jaxflash.backends.cuda.sm90 import fp8
 from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
-SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
+SERVES = BASICS | fp8.SCALES | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 
 # Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
-_HEAD_ALIGNMENT = 8
+_PIECE_BYTES = 16
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -28,6 +29,8 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
         return f"jaxflash was built without its CUDA handlers ({error})"
     if architecture < device.OLDEST_ARCHITECTURE:
         return f"the CUDA kernels need an Ampere (sm_80) or newer GPU, and this is sm_{architecture}"
+    if operands.key.dtype.itemsize == 1 and not _has_fp8_products(spec, operands, architecture):
+        return "it has no kernel for these 8-bit arrays"
     for name, row in OPERANDS.items():
         arrays = jax.tree.leaves(getattr(operands, name)) if row.broadcasts else []
         if any(_batch_runs(array, operands.query) > common.MAX_BATCH_AXES for array in arrays):
@@ -63,12 +66,20 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
 
 def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool = False) -> ModuleType:
     """The module whose `kernel`, `forward` and `backward` describe the launches for this call."""
+    if _has_fp8_products(spec, operands, architecture):
+        return fp8
     if decode.serves(spec, operands) and not is_backward:
         return decode
     is_portable = (
         spec.implementation == "cuda_sm80" or spec.page_size is not None or operands.query.dtype == jnp.float32
     )
     return sm90 if architecture == device.HOPPER and not is_portable else sm80
+
+
+def _has_fp8_products(spec: Spec, operands: Operands, architecture: int) -> bool:
+    """Decoding waits for memory alone, and so gains nothing from them."""
+    is_hopper = architecture == device.HOPPER and spec.implementation != "cuda_sm80"
+    return is_hopper and fp8.serves(spec, operands) and operands.query.shape[-3] > decode.MAX_QUERIES
 
 
 @functools.cache
@@ -86,11 +97,12 @@ def _map_heads(function: ArrayOrShape, operands: Operands) -> Operands:
 
 
 def _aligned_shape(array: ArrayOrShape) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*array.shape[:-1], common.round_up(array.shape[-1], _HEAD_ALIGNMENT)), array.dtype)
+    size = common.round_up(array.shape[-1], _PIECE_BYTES // min(array.dtype.itemsize, 2))
+    return jax.ShapeDtypeStruct((*array.shape[:-1], size), array.dtype)
 
 
 def _align(array: jax.Array) -> jax.Array:
-    padding = -array.shape[-1] % _HEAD_ALIGNMENT
+    padding = _aligned_shape(array).shape[-1] - array.shape[-1]
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)]) if padding else array
 
 

@@ -25,9 +25,9 @@ def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTile
     if chosen.band_keys and traits.window is not None:
         # No row's keys start further into its consumer's tile than this, nor end further from its end.
         edge = round_up(chosen.band_keys - traits.window, 8)
-        _add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
+        add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
     else:
-        _add_query_major(launch, "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
+        add_query_major(launch, "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
     return launch
 
 
@@ -52,7 +52,7 @@ def backward(
     walks_keys = (wanted.query and not chosen.keys.sums_queries) or wanted.scale or adds_to_bias
     launch.settings["prepares_rows"] = has_bias_kernel or not (walks_keys and chosen.queries.writes_stats)
     if walks_keys:
-        _add_query_major(
+        add_query_major(
             launch,
             "backward_queries",
             spec,
@@ -93,8 +93,8 @@ def _add_query_sums(launch: Launch, sizes: Sizes) -> None:
         del launch.scratch["stat_lse"], launch.scratch["stat_delta"]
 
 
-def _add_query_major(
-    launch: Launch, source: str, spec: Spec, operands: Operands, chosen: QueryTiles, **constants: Constant
+def add_query_major(
+    launch: Launch, source: str, spec: Spec, operands: Operands, chosen: QueryTiles, *widths: int, **constants: Constant
 ) -> None:
     traits, role = Traits.of(spec, operands), "queries" if source == "backward_queries" else "forward"
     launch.programs[role] = program.of(
@@ -102,7 +102,7 @@ def _add_query_major(
         launch.architecture,
         spec,
         operands,
-        (chosen.band_keys, chosen.band_keys // 2) if chosen.band_keys else (chosen.keys,),
+        (chosen.band_keys, chosen.band_keys // 2) if chosen.band_keys else (chosen.keys, *widths),
         **_pipeline(chosen),
         **constants,
         kKeyTile=chosen.keys,

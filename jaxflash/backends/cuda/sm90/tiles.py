@@ -138,13 +138,14 @@ def _pair_bytes(rows: int, traits: Traits) -> int:
     return _tile_bytes(rows, traits.head_size) + _tile_bytes(rows, traits.value_size)
 
 
-def fit_query_tiles(tiles: QueryTiles, traits: Traits, backward: bool) -> QueryTiles:
-    """Drops the stages that shared memory has no room for."""
+def fit_query_tiles(tiles: QueryTiles, traits: Traits, backward: bool, values_bytes: int | None = None) -> QueryTiles:
+    """Drops the stages that shared memory has no room for. `values_bytes` is for a tile of values in another form."""
     query, out = _tile_bytes(64, traits.head_size), _tile_bytes(64, traits.value_size)
     rows = query + out * (1 + tiles.writes_stats) if backward else max(query, out)
     fixed = tiles.query_stages * tiles.consumers * rows + _CONTROL_BYTES
     fixed += traits.stages_bias * tiles.bias_stages * _tile_bytes(64 * tiles.consumers, tiles.keys)
-    return replace(tiles, key_stages=min(tiles.key_stages, (_SHARED_BYTES - fixed) // _pair_bytes(tiles.keys, traits)))
+    stage = _tile_bytes(tiles.keys, traits.head_size) + (values_bytes or _tile_bytes(tiles.keys, traits.value_size))
+    return replace(tiles, key_stages=min(tiles.key_stages, (_SHARED_BYTES - fixed) // stage))
 
 
 def fit_key_tiles(tiles: KeyTiles, traits: Traits) -> KeyTiles:

@@ -37,6 +37,8 @@ class Traits(NamedTuple):
             window = None
         stages_bias = (
             bias is not None
+            and operands.query_head_scales is None
+            and operands.query_row_scales is None
             and bias.dtype.itemsize == 2
             and bias.shape[-2:] == (sizes.queries, sizes.keys)
             and sizes.queries > 1

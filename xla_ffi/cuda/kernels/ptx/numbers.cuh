@@ -23,6 +23,17 @@ inline constexpr bool kSame = false;
 template <typename A>
 inline constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, typename A, typename B>
+struct Choice {
+  using Type = A;
+};
+template <typename A, typename B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, typename A, typename B>
+using Either = typename Choice<kFirst, A, B>::Type;
+
 inline constexpr u32 kAllLanes = ~0u;
 inline constexpr int kIntMax = 0x7FFFFFFF;
 inline constexpr float kFloatMax = 3.402823466e38f;

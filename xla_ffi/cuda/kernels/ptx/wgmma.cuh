@@ -16,6 +16,16 @@ DEVICE u64 descriptor(u32 described, u32 byte_offset) {
   return both;
 }
 
+// Four numbers as one register of an fp8 product's left operand, the first at the lowest address.
+DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
+  u16 low, high;
+  u32 four;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(second), "f"(first));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(fourth), "f"(third));
+  asm("mov.b32 %0, {%1, %2};" : "=r"(four) : "h"(low), "h"(high));
+  return four;
+}
+
 // Keeps the compiler from moving its own uses of these registers across this point.
 template <int N>
 DEVICE void pin(float (&registers)[N]) {

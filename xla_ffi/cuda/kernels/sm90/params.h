@@ -5,6 +5,7 @@ namespace jaxflash::cuda {
 
 inline constexpr int kMaxSharedBytes = 232448;  // 227 KiB, all that one block may have
 inline constexpr int kBiasQueries = 128;        // in a tile of the kernel for the bias's gradient
+inline constexpr int kFp8Keys = 128;            // in a tile of the fp8 kernel: one row of the swizzle
 inline constexpr int kBandRows = 128;           // in a step of the backward kernel for narrow windows
 
 // Division of numbers below 2^31 by multiplication.
@@ -39,6 +40,7 @@ struct QueryMajor {
   Divisor group;
   int packed_heads, warpgroup_tokens;  // a warpgroup's 64 rows are so many heads of one group, for so many tokens
   int row_to_token;                    // 2^16 / packed_heads, rounded up
+  void* fp8_values;                    // [batch, KV heads, tiles]: see sm90/fp8_values.cuh
 };
 
 // For the kernel that gives a block some keys, and walks their queries.

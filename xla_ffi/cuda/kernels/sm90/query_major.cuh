@@ -3,13 +3,13 @@
 #pragma once
 
 #include "common/softmax.cuh"
+#include "sm90/fp8_values.cuh"
 #include "sm90/schedule.cuh"
-#include "sm90/tile.cuh"
 
 namespace jaxflash::cuda {
 
 using KeyTile = Tile<kKeyTile, kHeadWidth>;
-using ValueTile = Tile<kKeyTile, kValueWidth>;
+using ValueTile = Either<kFp8, Fp8Values, Tile<kKeyTile, kValueWidth>>;
 using BiasTile = Tile<64 * kConsumers, kKeyTile>;
 
 struct Work {
@@ -60,7 +60,8 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
     const int batch = assigned.batch, head = assigned.part * plan.packed_heads;
     const int token = (plan.schedule.tiles - 1 - assigned.rank) * tokens;
     const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, tokens);
-    const int begin = kBiasStages ? span.begin / 8 * 8 : span.begin;  // bias tiles start on 16 bytes
+    constexpr int kAlignment = kFp8 ? kFp8Keys : kBiasStages ? 8 : 1;  // bias tiles start on 16 bytes
+    const int begin = span.begin / kAlignment * kAlignment;
     const int steps = ceil_div(span.end - begin, kKeyTile), first_key = begin + (steps - 1) * kKeyTile;
     const auto content = [&](int step) {
       const int key = first_key - step * kKeyTile;
@@ -115,7 +116,12 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       shared.value_ring.await_empty(use);
       if (elected()) {
         shared.value_ring.filled(use).expect(sizeof(ValueTile));
-        shared.values[stage].load(plan.value, at, shared.value_ring.filled(use));
+        if constexpr (kFp8) {
+          const Fp8Values* const from = Fp8Values::stored(p, plan, batch, origin.x[1], key);
+          load_bytes(shared_address(&shared.values[stage]), from, sizeof(ValueTile), shared.value_ring.filled(use));
+        } else {
+          shared.values[stage].load(plan.value, at, shared.value_ring.filled(use));
+        }
       }
       ++use;
     });
