@@ -42,6 +42,13 @@ def test_derivatives_agree_with_those_of_xla_and_stand_beside_the_plain_passes(t
         assert row["contenders"]["control"]["ratio"] and row["contenders"]["cudnn"]["unsupported"]
 
 
+def test_fp8_rows_agree_with_16_bits_on_the_same_values(tmp_path):
+    path = tmp_path / "rows.json"
+    assert main([*QUICK, "--cases", "fp8-d256", "--contenders", "xla", "--json", str(path)]) == 0
+    (row,) = json.loads(path.read_text())["rows"]
+    assert row["contenders"]["control"]["difference"] < 0.05 and row["contenders"]["xla"]["unsupported"]
+
+
 def test_peers_that_fail_or_disagree_are_reported(monkeypatch, capsys):
     def exhausted(inputs):
         raise RuntimeError("RESOURCE_EXHAUSTED: 41 GB")

@@ -28,6 +28,7 @@ class Case:
     mask_mod: str | None = None
     # "jvp" times the tangent, and in both passes the gradient through it. "hvp" times the tangent of the gradient.
     derivative: str | None = None
+    fp8: bool = False  # query, key and value are in e4m3, quantised beforehand; forward only
 
     # These change how jaxflash alone is called. Its peers do the same attention without them.
     sinks: bool = False
@@ -47,13 +48,13 @@ class Case:
         return self.value_size or self.head_size
 
     def has(self, passes: str) -> bool:
-        return self.derivative != "hvp" if passes == "forward" else not self.decode
+        return self.derivative != "hvp" if passes == "forward" else not (self.decode or self.fp8)
 
     @property
     def plain(self) -> "Case":
         """The same shape, without the options whose cost a row can show."""
         unchanged_scores = dataclasses.replace(self, softcap=None, alibi=False, dropout=0.0, derivative=None)
-        unchanged_scores = dataclasses.replace(unchanged_scores, score_mod=None, mask_mod=None)
+        unchanged_scores = dataclasses.replace(unchanged_scores, score_mod=None, mask_mod=None, fp8=False)
         return dataclasses.replace(unchanged_scores, sinks=False, varlen=False, page_size=None, reproducible=False)
 
     def __str__(self) -> str:
@@ -77,7 +78,8 @@ class Case:
             f"{self.derivative}": self.derivative,
         }
         size = f"{self.batch} x {self.tokens} tokens, {self.heads}/{self.kv_heads} heads of {self.head_size}"
-        return ", ".join([size, self.dtype, *(text for text, is_on in features.items() if is_on)])
+        dtype = "float8_e4m3fn" if self.fp8 else self.dtype
+        return ", ".join([size, dtype, *(text for text, is_on in features.items() if is_on)])
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,12 @@ FUNCTIONS = [
     Case("mask-2d", 2, 16384, 16, 16, 64, mask_mod="neighbours"),
 ]
 
+FP8 = [
+    dataclasses.replace(case, name=f"fp8-{case.name}", fp8=True, control=True)
+    for case in GPU
+    if case.name in ("llama", "full-128", "d256")
+]
+
 DERIVATIVES = [
     Case(name + "-causal" * causal, 1, 8192, 24, 24, 128, causal=causal, derivative=name, control=True)
     for name in ("jvp", "hvp")
@@ -223,6 +231,7 @@ TABLES = {
     "gpu": GPU,
     "options": OPTIONS,
     "functions": FUNCTIONS,
+    "fp8": FP8,
     "derivatives": DERIVATIVES,
     "serving": SERVING,
     "cpu": CPU,

@@ -58,6 +58,9 @@ def _jaxflash(case: Case, implementation: str | None) -> Attend:
         query, key, value = _qkv(inputs)
         options: dict[str, Any] = workload.masking(case) | _functions(case, inputs) | {"implementation": implementation}
         options |= {"sinks": inputs["sinks"] if case.sinks else None, "softcap": case.softcap}
+        if case.fp8:
+            query, key, value = (stored for stored, _ in _qkv(inputs["fp8"]))
+            options |= {f"{name}_scale": scale for name, (_, scale) in inputs["fp8"].items()}
         if case.alibi:
             options["alibi_slopes"] = workload.alibi_slopes(case)
         if case.dropout:
@@ -96,7 +99,7 @@ def _xla(case: Case) -> Attend:
 
 def _cudnn(case: Case) -> Attend:
     _require(case.dtype != "float32" and not case.softcap, "float32 or softcap")
-    if case.documents or case.dropout or case.value_size:
+    if case.documents or case.dropout or case.value_size or case.fp8:
         return _private_cudnn(case)
     public = _like_jax_nn(jax.nn.dot_product_attention, case, implementation="cudnn")
     # It would need a mask of keys expanded to a bias for each batch entry, so it is spared one.
@@ -104,7 +107,7 @@ def _cudnn(case: Case) -> Attend:
 
 
 def _private_cudnn(case: Case) -> Attend:
-    """JAX has no public way to give cuDNN packed sequences, dropout or unequal head sizes."""
+    """JAX has no public way to give cuDNN packed sequences, dropout, unequal head sizes or fp8."""
     _require(not (case.bias or case.mask), "a bias or a mask beside those options")
     cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
 
@@ -115,9 +118,20 @@ def _private_cudnn(case: Case) -> Attend:
             lengths, starts = inputs["lengths"][None], inputs["starts"][None]
             options |= {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": starts, "kv_offsets": starts}
             mask_type = cudnn.MaskType.PADDING_CAUSAL if case.causal else cudnn.MaskType.PADDING
+        if case.fp8:
+            return _cudnn_in_fp8(cudnn, inputs, mask_type=mask_type, **options)
         return cudnn.dot_product_attention(*_qkv(inputs), mask_type=mask_type, **options)
 
     return attend
+
+
+def _cudnn_in_fp8(cudnn: Any, inputs: Inputs, **options: Any) -> jax.Array:
+    """Its result is in e4m3 too, and is left so, with a scale of one."""
+    factors = dict.fromkeys(cudnn.FP8Params.__annotations__, 1.0) | {"scale_s": 256.0, "descale_s": 1 / 256}
+    factors |= {f"descale_{name[0]}": scale for name, (_, scale) in inputs["fp8"].items()}
+    params = {name: jnp.full((1, 1, 1, 1), factor, jnp.float32) for name, factor in factors.items()}
+    stored = [array for array, _ in _qkv(inputs["fp8"])]
+    return cudnn.dot_product_attention(*stored, fp8_params=params, use_fp8=True, **options)[0]
 
 
 def _fa3(case: Case) -> Attend:
@@ -200,17 +214,18 @@ def attend(name: str, case: Case, implementation: str | None) -> Attend:
     _require(not (case.decode and case.causal), "bottom-right alignment")
     _require(name == "xla" or not case.derivative, "forward mode or second derivatives")
     _require(not case.alibi, "ALiBi, except as a dense bias")
+    _require(name == "cudnn" or not case.fp8, "fp8, in this benchmark")
     _require(name in ("xla", "flex") or not (case.score_mod or case.mask_mod), "score_mod or mask_mod")
     return PEERS[name](case)
 
 
 def should_agree(name: str, case: Case) -> bool:
-    """Whether a contender's results are those of jaxflash. Each library has its own dropout pattern."""
+    """Whether a contender's results are those of jaxflash. Peers have their own dropout, and fp8 results."""
     if isinstance(case, Step):
         return name != CONTROL or case.baseline != "copy"
     if name == CONTROL:
         return not (case.softcap or case.alibi or case.dropout or case.derivative or case.score_mod or case.mask_mod)
-    return name not in PEERS or not (case.dropout or (name == "cudnn" and case.mask == "keys"))
+    return name not in PEERS or not (case.dropout or case.fp8 or (name == "cudnn" and case.mask == "keys"))
 
 
 def differentiated(name: str, case: Case) -> list[str]:

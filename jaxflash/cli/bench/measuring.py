@@ -23,6 +23,7 @@ from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
 
 _AGREEMENT = 2e-2  # norm(difference) / norm(result); two right bfloat16 kernels differ by about a quarter of it
+_FP8_AGREEMENT = 5e-2  # rounding the weights to e4m3 costs about half of it
 _LEAST_ROUNDS = 4
 _SAMPLE_SECONDS = 25e-3  # each sample starts an idle device and waits for it, which can take 0.5 ms
 
@@ -47,6 +48,10 @@ class Row:
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     @property
+    def agreement(self) -> float:
+        return _FP8_AGREEMENT if self.case.fp8 else _AGREEMENT
+
+    @property
     def has_failed(self) -> bool:
         """Whether jaxflash is at fault: it did not run, it disagrees with itself, or no peer bears it out.
 
@@ -55,8 +60,8 @@ class Row:
         found = {name: one.difference for name, one in self.measurements.items() if one.difference is not None}
         own = [difference for name, difference in found.items() if name not in PEERS]
         peers = [difference for name, difference in found.items() if name in PEERS and math.isfinite(difference)]
-        is_consistent = all(difference <= _AGREEMENT for difference in own)
-        return self.measurements[OURS].seconds is None or not is_consistent or min(peers, default=0) > _AGREEMENT
+        is_consistent = all(difference <= self.agreement for difference in own)
+        return self.measurements[OURS].seconds is None or not is_consistent or min(peers, default=0) > self.agreement
 
     def teraflops(self, name: str) -> float | None:
         seconds = self.measurements[name].seconds
@@ -80,7 +85,7 @@ def _recorded_in(measurement: Measurement) -> Iterator[None]:
 
 
 def _chain(case: Case, passes: str) -> int:
-    if isinstance(case, Step):  # these are long enough, and a copy gives no next query
+    if isinstance(case, Step) or case.fp8:  # these are long enough, and their results are no queries
         return 1
     computing = workload.operations(case, passes) / _OPERATIONS_PER_SECOND
     reading = workload.least_bytes(case, passes) / _BYTES_PER_SECOND
@@ -157,7 +162,7 @@ class _Race:
                 if not math.isfinite(measurement.difference):
                     measurement.failure = f"{result} is not finite"
                     first = None if name == first else first  # nothing can be compared with it
-                elif measurement.difference > _AGREEMENT:
+                elif measurement.difference > self.row.agreement:
                     measurement.failure = f"{result} differs from that of {first} by {measurement.difference:.2g}"
         return ran
 

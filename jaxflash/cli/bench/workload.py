@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflash.cli.bench import functions, serving
 from jaxflash.cli.bench.cases import Case, Step
+from jaxflash.quantizing import quantize
 
 PASSES = ("forward", "both")
 MOVING = {"query": "t_query", "key": "t_key", "value": "t_value"}  # and their tangents, in a case with a derivative
@@ -34,6 +35,10 @@ def random_shapes(case: Case) -> Inputs:
     """The inputs that `random_arrays` makes."""
     if isinstance(case, Step):
         return jax.eval_shape(functools.partial(serving.with_pools, case), serving.random_shapes(case))
+    return jax.eval_shape(functools.partial(_with_fp8, case), _drawn_shapes(case))
+
+
+def _drawn_shapes(case: Case) -> Inputs:
     query = jax.ShapeDtypeStruct((case.batch, case.queries, case.heads, case.head_size), jnp.dtype(case.dtype))
     key = jax.ShapeDtypeStruct((case.batch, case.tokens, case.kv_heads, case.head_size), query.dtype)
     value, d_out = (jax.ShapeDtypeStruct((*like.shape[:3], case.output_size), like.dtype) for like in (key, query))
@@ -54,12 +59,21 @@ def random_shapes(case: Case) -> Inputs:
 
 def random_arrays(case: Case, key: jax.Array) -> Inputs:
     """Gaussian inputs. They are drawn as float32, since 16-bit draws take few distinct values."""
-    shapes, arrays = serving.random_shapes(case) if isinstance(case, Step) else random_shapes(case), {}
+    shapes, arrays = serving.random_shapes(case) if isinstance(case, Step) else _drawn_shapes(case), {}
     for (name, shape), subkey in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
         normal = jax.random.normal(subkey, shape.shape)
         # A mask hides a sixth of the keys, but never the first: libraries differ on rows that see nothing.
         arrays[name] = (normal > -1).at[..., 0].set(True) if name == "mask" else normal.astype(shape.dtype)
-    return serving.with_pools(case, arrays) if isinstance(case, Step) else arrays
+    return serving.with_pools(case, arrays) if isinstance(case, Step) else _with_fp8(case, arrays)
+
+
+def _with_fp8(case: Case, arrays: Inputs) -> Inputs:
+    """Adds `fp8`, the stored numbers and their scales, and gives the 16-bit arrays the values that those stand for."""
+    if not case.fp8:
+        return arrays
+    fp8 = {name: quantize(arrays[name], jnp.float8_e4m3fn, "tensor") for name in ("query", "key", "value")}
+    true = {name: (stored.astype(scale.dtype) * scale).astype(case.dtype) for name, (stored, scale) in fp8.items()}
+    return arrays | true | {"fp8": fp8}
 
 
 def alibi_slopes(case: Case) -> np.ndarray:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxflash.backends.cuda import compiler, sm90
+from jaxflash.backends.cuda.sm90 import fp8
 from jaxflash.core.spec import Operands, Spec, Wanted
 
 EVERYTHING = "float_bias mask alibi_slopes scale dropout_seeds query_segments key_lengths softcap"
@@ -81,10 +82,22 @@ def wide_spread():
 
 @pytest.mark.parametrize("sizes, options, others", [*QUICK, *wide_spread()])
 def test_kernels_stay_in_registers_and_keep_their_products_asynchronous(sizes, options, others):
+    assert_no_faults(launches(sizes, options, **others))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size, per", [(64, "head"), (128, "head"), (128, "row"), (256, "head")])
+def test_fp8_kernels_do_too(size, per):
+    stored = jax.ShapeDtypeStruct((1, 4096, 1, size), jnp.float8_e4m3fn)
+    scales = {f"{side}_{per}_scales": jax.ShapeDtypeStruct((1, 1), jnp.float32) for side in ("key", "value")}
+    assert_no_faults([fp8.forward(Spec(right=0), Operands(stored, stored, stored, **scales), 90)])
+
+
+def assert_no_faults(launches):
     if reason := compiler.unavailable():
         pytest.skip(reason)
     faults = {}
-    for launch in launches(sizes, options, **others):
+    for launch in launches:
         for role, program in launch.programs.items():
             log = compiler.compile_program(program).log
             if found := re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d|warning.*", log):
