@@ -13,7 +13,7 @@ from jaxflash.arguments.parsing import Arrays
 from jaxflash.core.spec import Operands, Spec
 from jaxflash.transforms import autodiff
 
-Window = int | tuple[int | None, int | None] | None
+Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 Align = Literal["top_left", "bottom_right"]
 Layout = Literal["NHD", "HND", "head_major", "interleaved", "stacked"]
 
@@ -32,6 +32,7 @@ def attention(
     local_window_size: Window = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     sinks: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     align: Align = "top_left",
@@ -72,10 +73,12 @@ def attention(
         query_seq_lengths: ints `[...]`. Later queries are padding, and may hold anything.
         key_value_seq_lengths: ints `[...]`. Later keys and values are padding, and may hold anything.
         local_window_size: `(left, right)` shows keys with `p - left <= j <= p + right`. A side may be None, and `w`
-            means `(w, w)`.
+            means `(w, w)`. Each side may be a traced scalar.
         implementation: None picks by platform. "cuda", "cuda_sm80", "pallas", "cpu", "ascend", "blockwise" or
             "reference" forces one; "xla" means "reference" and "cudnn" means "cuda".
         return_residual: whether to return L too.
+        return_max_logit: whether to return, last, each head's largest visible score as float32 `[..., N]`. It is -inf
+            if there is none, leaves sinks out, and has no gradient.
         sinks: unscaled logits that broadcast to `[..., N]`; -inf is no sink.
         segment_ids: ints `[..., T]`, or a tuple of those and `[..., S]`. A query sees the keys with its own id,
             unless that is negative.
@@ -118,6 +121,7 @@ def attention(
         local_window_size=local_window_size,
         implementation=implementation,
         return_residual=return_residual,
+        return_max_logit=return_max_logit,
         sinks=sinks,
         segment_ids=segment_ids,
         align=align,
@@ -151,6 +155,7 @@ def attention_varlen(
     local_window_size: Window = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     sinks: ArrayLike | None = None,
     align: Align = "top_left",
     softcap: float | None = None,
@@ -190,6 +195,7 @@ def attention_varlen(
         local_window_size=local_window_size,
         implementation=implementation,
         return_residual=return_residual,
+        return_max_logit=return_max_logit,
         sinks=sinks,
         align=align,
         softcap=softcap,
@@ -226,6 +232,7 @@ def paged_attention(
     local_window_size: Window = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -271,6 +278,7 @@ def paged_attention(
         local_window_size=local_window_size,
         implementation=implementation,
         return_residual=return_residual,
+        return_max_logit=return_max_logit,
         sinks=sinks,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
@@ -303,7 +311,4 @@ def _paged_attention(options: Options, kept: Storage, arrays: Arrays, where: Pag
 
 
 def _attend(query: jax.Array, spec: Spec, call: Operands) -> Any:
-    result = autodiff.attend(spec, call)
-    if query.ndim < call.query.ndim:
-        result = jax.tree.map(lambda array: array[0], result)
-    return result if spec.residuals else result[0]
+    return autodiff.attend(spec, call).for_caller(query)

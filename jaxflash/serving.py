@@ -42,6 +42,7 @@ def ragged_paged_attention(
     local_window_size: Window = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     sinks: ArrayLike | None = None,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -81,6 +82,7 @@ def ragged_paged_attention(
         local_window_size=local_window_size,
         implementation=implementation,
         return_residual=return_residual,
+        return_max_logit=return_max_logit,
         sinks=sinks,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
@@ -138,8 +140,7 @@ def append_pages(
 @functions.jit_without_functions(1)
 def _ragged_paged_attention(options: Options, kept: Storage, arrays: Arrays, where: Paging, draft: Draft) -> Any:
     spec, operands = paged.ragged(options, kept, arrays, where, draft)
-    result = jax.tree.map(lambda array: array[0], autodiff.attend(spec, operands))
-    return result if spec.residuals else result[0]
+    return autodiff.attend(spec, operands).for_caller(arrays.query)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -5,7 +5,7 @@
 
 namespace jaxflash {
 
-inline constexpr long long kTableDigest = 0xce0c0507f244d94;
+inline constexpr long long kTableDigest = 0x75f9854bce8c033;
 inline constexpr int kMaxOffset = 536870912;
 inline constexpr int kMaxWindow = 1073741824;
 inline constexpr int kMaxTail = 16;
@@ -37,6 +37,8 @@ struct OperandArrays {
   const int* query_lengths;  // [*B]
   const int* key_lengths;  // [*B]
   const int* offsets;  // [*B t]
+  const int* left_sides;  // [*B]
+  const int* right_sides;  // [*B]
   const int* query_segments;  // [*B T]
   const int* key_segments;  // [*B S]
   const int* page_table;  // [*B M]
@@ -58,6 +60,7 @@ struct OutputArrays {
   void* out;  // [*B T N Dv]
   float* lse;  // [*B T N]
   float* row_max;  // [*B T N]
+  float* max_logit;  // [*B T N]
 };
 
 struct CotangentArrays {
@@ -119,43 +122,46 @@ enum : int {
   query_lengths = 9,
   key_lengths = 10,
   offsets = 11,
-  query_segments = 12,
-  key_segments = 13,
-  page_table = 14,
-  layer = 15,
-  query_starts = 16,
-  token_spans = 17,
-  draft_mask = 18,
-  query_positions = 19,
-  key_head_scales = 20,
-  value_head_scales = 21,
-  key_row_scales = 22,
-  value_row_scales = 23,
-  query_head_scales = 24,
-  query_row_scales = 25,
-  captured = 26,
-  out = 42,
-  lse = 43,
-  row_max = 44,
-  d_out = 45,
-  d_lse = 46,
-  d_query = 47,
-  d_key = 48,
-  d_value = 49,
-  d_bias = 50,
-  d_sinks = 51,
-  d_scales = 52,
-  d_captured = 53,
-  t_query = 69,
-  t_key = 70,
-  t_value = 71,
-  t_bias = 72,
-  t_sinks = 73,
-  t_scales = 74,
-  t_captured = 75,
-  t_out = 91,
-  t_lse = 92,
-  scratch = 93,
+  left_sides = 12,
+  right_sides = 13,
+  query_segments = 14,
+  key_segments = 15,
+  page_table = 16,
+  layer = 17,
+  query_starts = 18,
+  token_spans = 19,
+  draft_mask = 20,
+  query_positions = 21,
+  key_head_scales = 22,
+  value_head_scales = 23,
+  key_row_scales = 24,
+  value_row_scales = 25,
+  query_head_scales = 26,
+  query_row_scales = 27,
+  captured = 28,
+  out = 44,
+  lse = 45,
+  row_max = 46,
+  max_logit = 47,
+  d_out = 48,
+  d_lse = 49,
+  d_query = 50,
+  d_key = 51,
+  d_value = 52,
+  d_bias = 53,
+  d_sinks = 54,
+  d_scales = 55,
+  d_captured = 56,
+  t_query = 72,
+  t_key = 73,
+  t_value = 74,
+  t_bias = 75,
+  t_sinks = 76,
+  t_scales = 77,
+  t_captured = 78,
+  t_out = 94,
+  t_lse = 95,
+  scratch = 96,
 };
 }
 
@@ -188,6 +194,8 @@ void ForEach(OperandArrays& group, Visit visit) {
   visit(group.query_lengths, slot::query_lengths);
   visit(group.key_lengths, slot::key_lengths);
   visit(group.offsets, slot::offsets);
+  visit(group.left_sides, slot::left_sides);
+  visit(group.right_sides, slot::right_sides);
   visit(group.query_segments, slot::query_segments);
   visit(group.key_segments, slot::key_segments);
   visit(group.page_table, slot::page_table);
@@ -210,6 +218,7 @@ void ForEach(OutputArrays& group, Visit visit) {
   visit(group.out, slot::out);
   visit(group.lse, slot::lse);
   visit(group.row_max, slot::row_max);
+  visit(group.max_logit, slot::max_logit);
 }
 
 template <typename Visit>

@@ -15,7 +15,7 @@ from jaxflash.arguments.options import Options, clamp_offset, describe
 from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks
 from jaxflash.core.checks import Shape
-from jaxflash.core.spec import MAX_OFFSET, Operands, Spec, total_offsets, wide_dtype
+from jaxflash.core.spec import MAX_OFFSET, MAX_WINDOW, Operands, Spec, total_offsets, wide_dtype
 
 _INT32 = np.iinfo(np.int32)
 
@@ -86,6 +86,8 @@ def prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None =
         dropout_seeds=optional("dropout_rng", _seeds, (*batch, heads), options.dropout_rate),
         query_lengths=optional("query_seq_lengths", _per_entry, batch),
         key_lengths=optional("key_value_seq_lengths", _per_entry, batch),
+        left_sides=optional("left_side", _side, batch),
+        right_sides=optional("right_side", _side, batch),
         query_segments=query_segments,
         key_segments=key_segments,
         **scales.of_query(arrays),
@@ -104,6 +106,7 @@ def prepare(options: Options, arrays: Arrays, keys: int, page_size: int | None =
         page_size=page_size,
         implementation=options.implementation,
         residuals=options.return_residual,
+        wants_max_logit=options.return_max_logit,
         finite_residuals=options.finite_residuals,
     )
     if not uses_positions(spec, operands) and not options.has_functions:
@@ -176,6 +179,11 @@ def _per_entry(name: str, array: jax.Array, batch: Shape) -> jax.Array:
     if array.ndim:
         checks.shape(name, array, batch, "the batch axes of query")
     return jnp.broadcast_to(int32(array), batch)
+
+
+def _side(name: str, array: jax.Array, batch: Shape) -> jax.Array:
+    side = int32(array)
+    return jnp.broadcast_to(jnp.clip(side, 0, MAX_WINDOW), batch)
 
 
 def _segments(name: str, ids: tuple[jax.Array, ...], batch: Shape, queries: int, keys: int) -> tuple[jax.Array, ...]:

@@ -47,6 +47,7 @@ class Options(NamedTuple):
     batch_invariant: bool
     implementation: str | None
     return_residual: bool
+    return_max_logit: bool
     finite_residuals: bool
     score_mod: Callable[..., Any] | None
     mask_mod: Callable[..., Any] | None
@@ -106,22 +107,28 @@ def static_scale(scale: Any) -> float | None:
     return float(scale) if float(scale) >= float(_FLOAT32.tiny) else None
 
 
-def window(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and to its right. None is unbounded."""
+def window(local_window_size: Any, is_causal: Any) -> tuple[Any, Any]:
+    """How far a query sees to its left and to its right: each an int, None for unbounded, or a scalar array."""
     left = right = None
     if local_window_size is not None:
-        sides = local_window_size if isinstance(local_window_size, tuple | list) else (local_window_size,) * 2
+        is_pair = isinstance(local_window_size, tuple | list) or getattr(local_window_size, "ndim", 0) == 1
+        sides = local_window_size if is_pair else (local_window_size,) * 2
         expected = "local_window_size must be an int or a pair (left, right) of ints or None"
         if len(sides) != 2:
             raise ValueError(f"{expected}, but got {describe(local_window_size)}")
-        if not all(side is None or is_integer(side) for side in sides):
+        sides = [side.item() if isinstance(side, np.ndarray) and side.ndim == 0 else side for side in sides]
+        if not all(side is None or is_integer(side) or _is_integer_scalar(side) for side in sides):
             raise TypeError(f"{expected}, but got {describe(local_window_size)}")
-        if any(side is not None and side < 0 for side in sides):
+        if any(is_integer(side) and side < 0 for side in sides):
             raise ValueError(
                 f"local_window_size must not be negative (None is an unbounded side), but got {local_window_size!r}"
             )
-        left, right = (None if side is None or side >= MAX_WINDOW else int(side) for side in sides)
+        left, right = (side if not is_integer(side) else int(side) if side < MAX_WINDOW else None for side in sides)
     return left, 0 if flag("is_causal", is_causal) else right
+
+
+def _is_integer_scalar(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.ndim == 0 and jax.dtypes.issubdtype(value.dtype, np.integer)
 
 
 def clamp_offset(offset: int) -> int:

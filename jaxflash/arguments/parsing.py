@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxflash.arguments import options
 from jaxflash.arguments.options import Options
-from jaxflash.core.spec import ArrayOrShape
+from jaxflash.core.spec import MAX_WINDOW, ArrayOrShape
 
 _INT32 = np.iinfo(np.int32)
 
@@ -31,6 +31,8 @@ class Arrays(NamedTuple):
     query_scale: ArrayOrShape | None = None
     key_scale: ArrayOrShape | None = None
     value_scale: ArrayOrShape | None = None
+    left_side: ArrayOrShape | None = None  # of `local_window_size`, where it is an array
+    right_side: ArrayOrShape | None = None
 
 
 def parse(
@@ -47,6 +49,7 @@ def parse(
     local_window_size: Any = None,
     implementation: Any = None,
     return_residual: Any = False,
+    return_max_logit: Any = False,
     sinks: Any = None,
     segment_ids: Any = None,
     align: Any = "top_left",
@@ -70,9 +73,12 @@ def parse(
     if unknown:
         raise TypeError(f"attention has no option {', '.join(map(repr, unknown))}")
     has_static_offset = options.is_integer(query_offset) and (query_offset == 0 or _is_being_compiled())
+    sides = options.window(local_window_size, is_causal)
+    left, right = (side if isinstance(side, jax.Array) else None for side in sides)
     static = Options(
         None if scale is None else options.static_scale(scale),
-        *options.window(local_window_size, is_causal),
+        left=sides[0] if left is None else MAX_WINDOW,
+        right=sides[1] if right is None else MAX_WINDOW,
         offset=options.clamp_offset(query_offset) if has_static_offset else 0,
         bottom_right=options.is_bottom_right(align),
         softcap=options.softcap(softcap),
@@ -83,6 +89,7 @@ def parse(
         batch_invariant=options.flag("batch_invariant", batch_invariant),
         implementation=options.implementation(implementation),
         return_residual=options.flag("return_residual", return_residual),
+        return_max_logit=options.flag("return_max_logit", return_max_logit),
         finite_residuals=jax.config.jax_debug_infs,  # type: ignore[attr-defined]
         score_mod=options.function("score_mod", score_mod),
         mask_mod=options.function("mask_mod", mask_mod),
@@ -111,6 +118,8 @@ def parse(
         None if query_scale is None else array("query_scale", query_scale),
         None if key_scale is None else array("key_scale", key_scale),
         None if value_scale is None else array("value_scale", value_scale),
+        left_side=left,
+        right_side=right,
     )
 
 

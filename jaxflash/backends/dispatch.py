@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflash.backends import blockwise, reference, widening
 from jaxflash.backends.protocol import Backend
-from jaxflash.core.spec import MAX_HEAD_SIZE, Gradients, Operands, Spec, Wanted, features, value_size
+from jaxflash.core.spec import Gradients, Operands, Spec, Wanted, features, value_size
 
 ASCEND_PLATFORM = "jaxflash_ascend"
 DEFAULTS = {"cuda": "cuda", "rocm": "pallas", "cpu": "cpu", "tpu": "tpu", ASCEND_PLATFORM: "ascend"}
@@ -18,13 +18,14 @@ class _Implementation(NamedTuple):
     module: str
     platforms: tuple[str, ...] | None  # None stands for all
     is_presentable: bool  # whether it calls through `backends.ffi`, which can present a call for XLA to split
+    widest_head: int = 256  # of a kernel. A backend that serves `Spec.latent` states its own limit for that
 
 
 IMPLEMENTATIONS = {
     "cuda": _Implementation("cuda", ("cuda",), True),
     "cuda_sm80": _Implementation("cuda", ("cuda",), True),
     "pallas": _Implementation("pallas", None, False),
-    "cpu": _Implementation("cpu", ("cpu",), True),
+    "cpu": _Implementation("cpu", ("cpu",), True, widest_head=512),
     "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False),
     "tpu": _Implementation("tpu", None, False),
     "blockwise": _Implementation("blockwise", None, False),
@@ -96,8 +97,8 @@ def _load(name: str, spec: Spec, operands: Operands, wanted: Wanted | None) -> B
     if operands.query.dtype == jnp.float64:
         return "query is float64, and kernels take bfloat16, float16 or float32"
     for argument, size in (("query", operands.query.shape[-1]), ("value", value_size(spec, operands))):
-        if size > MAX_HEAD_SIZE and not spec.latent:
-            return f"the head size of {argument} is {size}, and kernels take at most {MAX_HEAD_SIZE}"
+        if size > (widest := IMPLEMENTATIONS[name].widest_head) and not spec.latent:
+            return f"the head size of {argument} is {size}, and its kernels take at most {widest}"
     try:
         module = importlib.import_module(f"jaxflash.backends.{IMPLEMENTATIONS[name].module}")
         serves, backend = module.SERVES, cast(Backend, module)

@@ -26,7 +26,7 @@ def _with_dropout(**options: Any) -> jax.Array:
 
 def _three_layers(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
     """Calls of one shape share their traced rules. The one with frozen memory must not cost the next its gradients."""
-    layer = functools.partial(jaxflash.attention, **options)
+    layer: Callable[..., jax.Array] = functools.partial(jaxflash.attention, **options)
     cross = layer(query, jax.lax.stop_gradient(value), jax.lax.stop_gradient(key))
     return layer(query, key, value) + cross + jax.checkpoint(layer)(-query, key, value)
 

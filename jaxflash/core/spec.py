@@ -22,7 +22,6 @@ from jaxflash.core.table import Option, Row, Scalar, rows_of
 MAX_TOKENS = 2**28
 MAX_OFFSET = 2**29
 MAX_WINDOW = 2**30
-MAX_HEAD_SIZE = 256
 MAX_HEADS = 2**16 - 1
 MAX_ROWS = 2**31 - 1  # batch entries x tokens x heads, of any one array
 MAX_TAIL = 16  # arrays in a field that is a tuple
@@ -58,8 +57,9 @@ class Spec:
     batch_invariant: Annotated[bool, Option("batch_invariant", Scalar("bool"))] = False
     page_size: Annotated[int | None, Option(None, Scalar("int"))] = None  # set together with `Operands.page_table`
     pool: Annotated[Pool | None, Option("layout, layer or value_size")] = None  # None for two plain pools too
-    # Whether the values are the first `pool.value_size` columns of the keys. `MAX_HEAD_SIZE` then does not apply.
+    # Whether the values are the first `pool.value_size` columns of the keys.
     latent: Annotated[bool, Option("value_size", Scalar("bool"))] = False
+    wants_max_logit: Annotated[bool, Option("return_max_logit")] = False  # whether anything reads `Outputs.max_logit`
     score_mod: Annotated[ScoreMod | None, Option("score_mod")] = None
     mask_mod: Annotated[MaskMod | None, Option("mask_mod")] = None
     implementation: str | None = None  # the one that the caller forced
@@ -93,6 +93,9 @@ class Operands(NamedTuple):
     key_lengths: Annotated[ArrayOrShape | None, Row("*B", "int32", "key_value_seq_lengths")] = None
     # One for each query only together with segments or `query_starts`.
     offsets: Annotated[ArrayOrShape | None, Row("*B t", "int32", "query_offset or align")] = None
+    # Traced sides of the window, already within [0, MAX_WINDOW]. Each replaces its side in `Spec`, which is MAX_WINDOW.
+    left_sides: Annotated[ArrayOrShape | None, Row("*B", "int32", "a traced local_window_size")] = None
+    right_sides: Annotated[ArrayOrShape | None, Row("*B", "int32", "a traced local_window_size")] = None
     # Present together.
     query_segments: Annotated[ArrayOrShape | None, Row("*B T", "int32", "segment_ids")] = None
     key_segments: Annotated[ArrayOrShape | None, Row("*B S", "int32", "segment_ids")] = None
@@ -140,6 +143,8 @@ class Outputs(NamedTuple):
     out: Annotated[jax.Array, Row("*B T N Dv", "element")]
     lse: Annotated[jax.Array | None, Row("*B T N", "float32", asked_by="residuals")] = None
     row_max: Annotated[jax.Array | None, Row("*B T N", "float32", asked_by="residuals")] = None
+    # Exactly the row's largest visible score, without the sink: -inf if it has none. A NaN or +inf may make it NaN.
+    max_logit: Annotated[jax.Array | None, Row("*B T N", "float32", asked_by="wants_max_logit")] = None
 
     @classmethod
     def names(cls, spec: Spec, operands: Operands) -> list[str]:
@@ -248,6 +253,20 @@ def result_dtype(query_dtype: Any) -> np.dtype:
 def total_offsets(spec: Spec, offsets: jax.Array) -> jax.Array:
     """`spec.offset + offsets`, clamped to plus or minus `MAX_OFFSET` without overflowing on the way."""
     return spec.offset + jnp.clip(offsets, -MAX_OFFSET - spec.offset, MAX_OFFSET - spec.offset)
+
+
+def window_sides(spec: Spec, operands: Operands, more_axes: int) -> tuple[Any, Any]:
+    """The left and the right side: each None, an int, or an array with so many axes of size 1 after the batch's."""
+    left, right = (
+        static if traced is None else traced.reshape(*traced.shape, *(1,) * more_axes)
+        for static, traced in ((spec.left, operands.left_sides), (spec.right, operands.right_sides))
+    )
+    return left, right
+
+
+def saved_part(spec: Spec, outputs: Outputs) -> tuple[Spec, Outputs]:
+    """What derivatives know of a forward pass. The largest scores have none."""
+    return dataclasses.replace(spec, residuals=True, wants_max_logit=False), outputs._replace(max_logit=None)
 
 
 def map_fields(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -53,8 +53,9 @@ def attend(
     options: dict[str, Any],
 ) -> tuple[jax.Array, Cache | None]:
     """The heads' outputs `[..., T, N, D]` and the updated cache. A call's `options` override the constructor's."""
-    if options.get("return_residual"):
-        raise ValueError("return_residual is not an option of the modules, which return one array")
+    for name in ("return_residual", "return_max_logit"):
+        if options.get(name):
+            raise ValueError(f"{name} is not an option of the modules, which return one array")
     for name in ("dropout_rate", "dropout_rng", "broadcast_dropout"):
         if name in options:
             raise ValueError(f"{name} cannot be given in a call: dropout follows the module's arguments and its rngs")

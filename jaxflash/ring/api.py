@@ -43,7 +43,8 @@ def ring_attention(
             of the ring, `dropout_rng` and what `score_mod` and `mask_mod` close over included.
 
     Returns:
-        This device's shard of `out` `[..., T, N, Dv]`, or of `(out, L)` with L float32 `[..., T, N]`.
+        This device's shard of `out` `[..., T, N, Dv]`, or of `(out, L)` with L float32 `[..., T, N]`. The
+        largest scores of `return_max_logit` are those of the whole ring.
     """
     for name in ("bias", "mask", "align", "query_offset", "layer", "batch_invariant"):
         if name in options:
@@ -78,5 +79,8 @@ def _ring_attention(options: Options, arrays: Arrays, axis_name: Hashable, chunk
     # Outside the custom rule, so that autodiff sums the gradients of what the devices share.
     call, _ = meshes.vary_alike((call, jax.lax.axis_index(axis_name)))
     result = _rotate(ring, spec, call)
-    out, lse = jax.tree.map(lambda array: array[0], result) if arrays.query.ndim == 3 else result
-    return (out, lse) if options.return_residual else out
+    results = result.for_caller(arrays.query)
+    if not options.return_max_logit:
+        return results
+    # Gathered, because `pmax` may drop a NaN.
+    return *results[:-1], jax.lax.all_gather(results[-1], axis_name, to="invarying").max(0)

@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxflash.arguments import functions
 from jaxflash.arguments.canonical import uses_positions, with_dropout_origin
-from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, wide_dtype
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted, saved_part, wide_dtype
 from jaxflash.merging import merge
 from jaxflash.ring.schedule import Index, Pair, Ring
 from jaxflash.transforms import debugging, primitives
@@ -34,7 +34,7 @@ class _Keys(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(ring: Ring, spec: Spec, operands: Operands) -> Result:
-    """The differentiable `(out, L)` of this device's queries. L is None without `spec.residuals`."""
+    """The results of this device's queries, of which the output and L are differentiable."""
     return _forward(ring, spec, operands)[0]
 
 
@@ -48,7 +48,8 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
         rows = jnp.zeros_like(call.query[..., 0])  # made from the query, to be sharded like it
         out = jnp.broadcast_to(rows[..., None], (*rows.shape, call.value.shape[-1]))
         rows = rows.astype(wide_dtype(rows.dtype))
-        return Outputs(out, jnp.full_like(rows, -jnp.inf), rows)
+        empty = jnp.full_like(rows, -jnp.inf)
+        return Outputs(out, empty, rows, empty if spec.wants_max_logit else None)
 
     def visit(totals: list[Any], keys: list[_Keys], hop: Index, hops: range) -> list[Any]:
         totals = list(totals)
@@ -65,8 +66,7 @@ def _forward(ring: Ring, spec: Spec, operands: Operands) -> tuple[Result, tuple[
     outputs = _join(totals, operands)
     outputs = outputs._replace(out=outputs.out.astype(operands.query.dtype))
     outputs = jax.tree.map(lambda array: checkpoint_name(array, CHECKPOINT_NAME), outputs)
-    result = outputs.out, outputs.row_max + outputs.lse if spec.residuals else None
-    return result, (operands, debugging.to_residuals(spec, outputs))
+    return Result.of(spec, outputs), (operands, debugging.to_residuals(*saved_part(spec, outputs)))
 
 
 def _merge(*parts: Any) -> Outputs:
@@ -75,14 +75,15 @@ def _merge(*parts: Any) -> Outputs:
     row_max = functools.reduce(jnp.maximum, maxima)
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     out, lse = merge(*((part.out, (own - row_max) + part.lse) for part, own in zip(parts, maxima, strict=True)))
-    return Outputs(out, lse, row_max)
+    max_logit = jax.tree.map(lambda *each: functools.reduce(jnp.maximum, each), *(part.max_logit for part in parts))
+    return Outputs(out, lse, row_max, max_logit)
 
 
 def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangents: Result) -> tuple[Operands]:
     operands, outputs = saved[0], debugging.from_residuals(spec, saved[1])
     queries, own_keys = _split_operands(ring, operands)
     # With the output and L of the whole row, the gradients of each block of keys simply add up.
-    rows = _split(ring, (outputs, Cotangents(*cotangents)), operands)
+    rows = _split(ring, (outputs, Cotangents(cotangents.out, cotangents.lse)), operands)
 
     arrays = spec.score_mod.arrays if spec.score_mod else ()
     moving = tuple(number in arrays for number in range(len(operands.captured))) if arrays else ()

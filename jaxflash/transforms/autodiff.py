@@ -3,40 +3,53 @@
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxflash.core import meshes
-from jaxflash.core.spec import Cotangents, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import Cotangents, Operands, Outputs, Spec, Wanted, saved_part
 from jaxflash.transforms import debugging, primitives
 from jaxflash.transforms.directions import CHECKPOINT_NAME, named
 from jaxflash.transforms.passes import Pass
-
-Result = tuple[jax.Array, jax.Array | None]
 
 # For `jax.checkpoint`: keeps each call's output and L, so that the backward pass need not run the forward kernel again.
 remat_policy = jax.checkpoint_policies.save_only_these_names(CHECKPOINT_NAME)
 
 
+class Result(NamedTuple):
+    """A call's results, with L in one part. Those that its `Spec` does not ask for are None."""
+
+    out: jax.Array
+    lse: jax.Array | None
+    max_logit: jax.Array | None
+
+    @classmethod
+    def of(cls, spec: Spec, outputs: Outputs) -> "Result":
+        if not spec.residuals or outputs.lse is None or outputs.row_max is None:
+            return cls(outputs.out, None, outputs.max_logit)
+        return cls(outputs.out, outputs.row_max + outputs.lse, outputs.max_logit)
+
+    def for_caller(self, query: jax.Array) -> Any:
+        """What the public functions return for this query, which may lack the batch axis."""
+        by_head = None if self.max_logit is None else jax.lax.stop_gradient(self.max_logit).max(-2, initial=-jnp.inf)
+        asked = [array for array in (self.out, self.lse, by_head) if array is not None]
+        results = tuple(array[0] if query.ndim < self.out.ndim else array for array in asked)
+        return results if len(results) > 1 else results[0]
+
+
 def attend(spec: Spec, operands: Operands) -> Result:
-    """The differentiable `(out, L)` of a call. L is None without `spec.residuals`."""
+    """The results of a call, of which the output and L are differentiable."""
     # Outside the custom rule, so that autodiff sums the gradients of what the devices of a `shard_map` share.
     operands = meshes.vary_alike(operands)
     if spec.implementation == "reference":
-        return _result(spec, Pass(spec).run_reference(operands))
+        return Result.of(spec, Pass(spec).run_reference(operands))
     if spec.forward_mode:
         # The primitive's own rule gives a tangent, whose transpose is the same backward pass.
-        return _result(spec, primitives.forward(spec, operands))
+        return Result.of(spec, primitives.forward(spec, operands))
     return _attend(spec, operands)
-
-
-def _result(spec: Spec, outputs: Outputs) -> Result:
-    if not spec.residuals or outputs.lse is None or outputs.row_max is None:
-        return outputs.out, None
-    return outputs.out, outputs.row_max + outputs.lse
 
 
 def _as_shape(primals: Operands) -> jax.Array:
@@ -60,19 +73,19 @@ def _differentiable(operands: Operands) -> list[Any]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(spec: Spec, operands: Operands) -> Result:
-    return _result(spec, primitives.forward(spec, operands))
+    return Result.of(spec, primitives.forward(spec, operands))
 
 
 def _forward(spec: Spec, primals: Operands) -> tuple[Result, Any]:
     operands, marker = custom_vjp_primal_tree_values(primals), _as_shape(primals)
     outputs = primitives.forward(dataclasses.replace(spec, residuals=True), operands, _from_shape(marker, operands))
     outputs = named(outputs)
-    return _result(spec, outputs), (operands, debugging.to_residuals(spec, outputs), marker)
+    return Result.of(spec, outputs), (operands, debugging.to_residuals(*saved_part(spec, outputs)), marker)
 
 
 def _backward(spec: Spec, saved: Any, cotangents: Any) -> tuple[Operands]:
     operands, outputs, marker = saved
-    d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents)
+    d_out, d_lse = (None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents[:2])
     wanted = _from_shape(marker, operands)
     if d_out is None:
         wanted = wanted._replace(value=False)

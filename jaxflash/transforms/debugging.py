@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from jaxflash.core.spec import Outputs, Spec, map_fields
 
+_MAY_BE_EMPTY = ("lse", "max_logit")
+
 
 def checked(name: str, compute: Callable[[], Any]) -> Any:
     """The results of `compute`, which is jitted. JAX would search it for a fault by calling it again, without end."""
@@ -17,7 +19,7 @@ def checked(name: str, compute: Callable[[], Any]) -> Any:
     def check(field: str, array: jax.Array) -> None:
         for kind, is_sought, is_fault in (
             ("nan", jax.config.jax_debug_nans, jnp.isnan),  # type: ignore[attr-defined]
-            ("inf", jax.config.jax_debug_infs, jnp.isposinf if field == "lse" else jnp.isinf),  # type: ignore[attr-defined]
+            ("inf", jax.config.jax_debug_infs, jnp.isposinf if field in _MAY_BE_EMPTY else jnp.isinf),  # type: ignore[attr-defined]
         ):
             with jax.debug_nans(False), jax.debug_infs(False):
                 if is_sought and is_fault(array).any():

@@ -22,7 +22,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
 from jaxflash.backends.reference.derivatives import live_cotangents, moved_by
-from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Wanted, wide_dtype
+from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Wanted, saved_part, wide_dtype
 from jaxflash.transforms import debugging
 from jaxflash.transforms.passes import Pass, backward_p, forward_p, tangent_p
 
@@ -39,7 +39,8 @@ def _forward_jvp(call: Pass, primals: Any, tangents: Any) -> tuple[Outputs, Outp
     saving = call._replace(spec=dataclasses.replace(call.spec, residuals=True))
     saved = named(saving.bind(operands))
     outputs = Outputs(**{name: getattr(saved, name) for name in Outputs.names(call.spec, operands)})
-    return outputs, _tangent(saving, operands, debugging.to_residuals(call.spec, saved), direction)
+    spec, saved = saved_part(call.spec, saved)
+    return outputs, _tangent(call._replace(spec=spec), operands, debugging.to_residuals(spec, saved), direction)
 
 
 def _tangent_jvp(call: Pass, primals: Any, tangents: Any) -> tuple[Outputs, Outputs | None]:

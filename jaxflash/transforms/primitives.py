@@ -14,7 +14,18 @@ from jax.interpreters import batching, mlir, partial_eval
 from jaxflash.backends import dispatch
 from jaxflash.backends.reference.derivatives import moved_by
 from jaxflash.core import checks, jax_internals, paging
-from jaxflash.core.spec import MAX_TOKENS, OPERANDS, OUTPUTS, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
+from jaxflash.core.spec import (
+    MAX_TOKENS,
+    OPERANDS,
+    OUTPUTS,
+    Cotangents,
+    Gradients,
+    Operands,
+    Outputs,
+    Spec,
+    Wanted,
+    saved_part,
+)
 from jaxflash.transforms import debugging, directions, lowering
 from jaxflash.transforms.passes import PRIMITIVES, Pass
 
@@ -28,8 +39,8 @@ def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotan
     """The backward pass, whose gradients have the types of their operands. `outputs` may cover further keys."""
     if not any(wanted):
         return Gradients()
-    call = Pass(dataclasses.replace(spec, residuals=True), wanted, is_backward=True)
-    return call.bind(operands, outputs, cotangents)
+    spec, outputs = saved_part(spec, outputs)
+    return Pass(spec, wanted, is_backward=True).bind(operands, outputs, cotangents)
 
 
 def register_platform(platform: str) -> None:
@@ -106,7 +117,7 @@ def _join_pools(spec: Spec, operands: Operands, spread: Any) -> tuple[Spec, Oper
     def join(array: jax.Array) -> jax.Array:
         return jnp.expand_dims(jax.lax.collapse(array, 0, -2), range(array.ndim - 3))
 
-    def own(indices: jax.Array, size: int) -> jax.Array:
+    def own(indices: Any, size: int) -> jax.Array:
         indices = spread(indices)
         return jnp.clip(indices, 0, size - 1) + size * jax.lax.broadcasted_iota(jnp.int32, indices.shape, 0)
 

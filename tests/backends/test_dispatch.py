@@ -63,7 +63,7 @@ def test_a_forced_backend_refuses_another_platform(name, platform):
         lower((platform,), implementation=name)
 
 
-@pytest.mark.parametrize("dtype, size, cause", [(np.float64, 8, "float64"), (np.float32, 257, "head size of query")])
+@pytest.mark.parametrize("dtype, size, cause", [(np.float64, 8, "float64"), (np.float32, 513, "head size of query")])
 def test_what_no_kernel_takes_falls_back_unless_forced(dtype, size, cause):
     query = np.random.default_rng(0).standard_normal((3, 2, size)).astype(dtype)
 

@@ -14,7 +14,7 @@ import pytest
 
 from contract import oracle, support
 from contract.calls import FP32, Call, dense
-from contract.running import program, run, traced_inputs
+from contract.running import program, result_names, run, traced_inputs
 
 GPU_FLOAT32_ERROR = {False: 2e-5, True: 2e-6}  # by whether precision is "highest"
 FEW_KEYS = 8  # with so few in a row, the terms of the score's gradient cancel
@@ -72,11 +72,13 @@ class Expected:
         self.plain = oracle.Attention(arguments, geometry, keep, call.dtype).results(*backward)
         self.magnitudes = exact.magnitudes(*backward, independent_rows=call.dtype != FP32)
         # L is the float32 log of a sum, whose relative error becomes L's absolute one.
-        self.magnitudes["lse"] = 1 + np.abs(np.nan_to_num(self.exact["lse"], neginf=0)) * _eps(FP32) / _eps(call.dtype)
+        for name in ("lse", "max_logit"):
+            size = np.abs(np.nan_to_num(self.exact[name], neginf=0))
+            self.magnitudes[name] = 1 + size * _eps(FP32) / _eps(call.dtype)
         self.has_few_keys = np.count_nonzero(exact.probs) <= FEW_KEYS * np.count_nonzero(exact.probs.any(-1))
 
     def _dtype(self, name):
-        return {"out": self.call.dtype, "lse": FP32}.get(name) or self.call.arguments[name.removeprefix("d_")].dtype
+        return self.call.arguments[name[2:]].dtype if name[:2] == "d_" else self.call.dtype if name == "out" else FP32
 
     def _norm_bound(self, name, exact, plain_error, is_highest):
         cancels = name in ("d_sinks", "d_scale") or (self.has_few_keys and name in ("d_query", "d_key", "d_bias"))
@@ -117,8 +119,7 @@ class Expected:
 
     def judge(self, results, implementation):
         __tracebackhide__ = True
-        names = ["out", *["lse"] * self.call.arguments.get("return_residual", False)]
-        names += [f"d_{name}" for name in self.call.wanted]
+        names = result_names(self.call) + [f"d_{name}" for name in self.call.wanted]
         assert set(results) == set(names)
         faults = {name: self.fault_of(implementation, name, results[name]) for name in names}
         if any(faults.values()):

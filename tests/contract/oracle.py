@@ -136,11 +136,15 @@ class Attention:
         exponentials, sink_exponential = np.exp(scores - shift), np.exp(sinks - shift)
         total = np.where(is_empty, 1, exponentials.sum(-1, keepdims=True) + sink_exponential)
         self.probs, self.sink_probs = exponentials / total, sink_exponential / total
-        self.lse = row_max + np.log(total)
+        self.lse, self.max_logit = row_max + np.log(total), scores.max((-2, -1), initial=-np.inf)
 
     def results(self, wanted=(), d_out=None, d_lse=None):
-        """`out`, `lse` and `d_<name>` for each wanted gradient, in the shapes that the caller sees."""
-        results = {"out": self._round(self.out).swapaxes(-2, -3), "lse": self.lse[..., 0].mT}
+        """`out`, `lse`, `max_logit` and `d_<name>` for each wanted gradient, in the shapes that the caller sees."""
+        results = {
+            "out": self._round(self.out).swapaxes(-2, -3),
+            "lse": self.lse[..., 0].mT,
+            "max_logit": self.max_logit,
+        }
         if wanted:
             d_out, d_lse, d_probs = self._cotangents(d_out, d_lse)
             delta = (self.probs * d_probs).sum(-1, keepdims=True) - d_lse

@@ -17,6 +17,11 @@ def traced_inputs(call):
     }
 
 
+def result_names(call):
+    flags = {"lse": "return_residual", "max_logit": "return_max_logit"}
+    return ["out", *(name for name, flag in flags.items() if call.arguments.get(flag))]
+
+
 def program(call, implementation, function=None):
     """A function from `traced_inputs` to the results, named as the oracle names them."""
     function = function or getattr(jaxflash, call.function)
@@ -28,7 +33,9 @@ def program(call, implementation, function=None):
 
         def forward(primals):
             returned = function(**arguments | primals, implementation=implementation)
-            results = dict(zip(("out", "lse"), returned if isinstance(returned, tuple) else (returned,), strict=False))
+            results = dict(
+                zip(result_names(call), returned if isinstance(returned, tuple) else (returned,), strict=True)
+            )
             return {name: result for name, result in results.items() if f"d_{name}" in inputs}, results
 
         if not call.wanted:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.extend
+import numpy as np
 import pytest
 
 from jaxflash.backends import pallas
@@ -14,7 +15,7 @@ BY_DEFAULT = tuple(name for name in IMPLEMENTATIONS if name != "tpu")
 
 # A call with one of these features must raise. Every other call must be served.
 REFUSED = {
-    "tpu": {"bias", "mask", "alibi_slopes", "dropout_rate", "paged_attention"},
+    "tpu": {"bias", "mask", "alibi_slopes", "dropout_rate", "paged_attention", "traced_window", "return_max_logit"},
     "ascend": {"softcap", "d_bias"},
 }
 
@@ -23,7 +24,9 @@ needs_pallas_triton = pytest.mark.skipif(not pallas.has_triton(), reason="this J
 
 def features(call):
     """The names by which `REFUSED` knows a call: its function, arguments and gradients."""
-    return {call.function, *call.arguments, *(f"d_{name}" for name in call.wanted)}
+    found = {call.function, *call.arguments, *(f"d_{name}" for name in call.wanted)}
+    sides = jax.tree.leaves(call.arguments.get("local_window_size"))
+    return found | {"traced_window"} if any(isinstance(side, np.ndarray) for side in sides) else found
 
 
 def refused(implementation, call):

@@ -103,7 +103,7 @@ Row Visibility::DescribeQuery(const Run& run, int64_t query) const {
   row.position = p_.query_positions ? p_.query_positions[token] : place;
   if (query >= Length(p_.query_lengths, batch, p_.queries)) return row;
 
-  Range keys{row.position - int64_t(p_.left), place + p_.right + 1};
+  Range keys{row.position - LeftSide(p_, batch), place + RightSide(p_, batch) + 1};
   // The new keys of a draft are hidden one by one, with the scores.
   if (p_.query_positions) keys.begin = std::min(keys.begin, run.length - run.queries.size());
   if (p_.draft_mask && run.queries.size() <= p_.draft_width) {

@@ -68,6 +68,9 @@ struct Chunk {
 inline int64_t Units(const Problem& p) { return p.batch * p.kv_heads; }
 inline int64_t RowsPerUnit(const Problem& p) { return p.queries * (p.heads / p.kv_heads); }
 
+inline int64_t LeftSide(const Problem& p, int64_t batch) { return p.left_sides ? p.left_sides[batch] : p.left; }
+inline int64_t RightSide(const Problem& p, int64_t batch) { return p.right_sides ? p.right_sides[batch] : p.right; }
+
 class Visibility {
  public:
   explicit Visibility(const Problem& problem);

@@ -10,6 +10,7 @@ from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "query_starts", "token_spans"}
+SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:

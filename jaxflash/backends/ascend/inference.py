@@ -32,6 +32,7 @@ def builds_pairs(spec: Spec, operands: Operands) -> bool:
 def forward(chip: str, spec: Spec, operands: Operands) -> jax.Array:
     """The output. Raises `ConstraintError` if the operator cannot give it."""
     require(not spec.residuals, "it gives neither L nor gradients", "a call for them")
+    require(not spec.wants_max_logit, "it does not give the largest score", "return_max_logit")
     require(operands.sinks is None, "it takes no sinks", "some")
     require(operands.alibi_slopes is None, "it takes no alibi_slopes", "some")
     require(operands.dropout_seeds is None, "it has no dropout", f"the dropout_rate {spec.dropout_rate}")

@@ -64,6 +64,7 @@ def serves(spec: Spec, operands: Operands, is_backward: bool = False) -> bool:
     needed = operators.VARLEN_V2 if operands.alibi_slopes is not None else operators.VARLEN
     return (
         not visibility.is_static(operands)
+        and not visibility.has_traced_window(operands)
         and all(array is None for array in (operands.bias, operands.mask, operands.dropout_seeds))
         and batch <= MAX_SEQUENCES
         and batch * max(queries, keys) <= MAX_PACKED_TOKENS

@@ -14,7 +14,7 @@ from jaxflash.backends.ascend.operators import PagedArrays, Scalars
 from jaxflash.backends.ascend.rows import Rows
 from jaxflash.backends.ascend.runtime import Product
 from jaxflash.core import paging
-from jaxflash.core.spec import Operands, Outputs, Spec
+from jaxflash.core.spec import Operands, Outputs, Spec, window_sides
 
 MAX_BATCH = 65536
 PREFILL_PAGE_STEP = 128  # what divides the page size, if an entry has several queries
@@ -31,6 +31,8 @@ def check(spec: Spec, operands: Operands, queries: int) -> None:
     require(operands.query.dtype != jnp.float32, "query must be bfloat16 or float16", operands.query.dtype)
     require(operands.scale is None, "it takes only a static, positive scale", "another")
     require(operands.alibi_slopes is None, "it takes no alibi_slopes", "some")
+    require(not visibility.has_traced_window(operands), "local_window_size must be static", "a traced one")
+    require(not spec.wants_max_logit, "it does not give the largest score", "return_max_logit")
     sizes = f"{head_size} and {value_size}"
     require(head_size == value_size and head_size % 16 == 0, "the head sizes must be one multiple of 16", sizes)
     require(heads <= min(256, 64 * kv_heads), "there may be 256 heads, and 64 for each KV head", f"{heads}/{kv_heads}")
@@ -65,7 +67,7 @@ def gathered(spec: Spec, operands: Operands) -> Operands:
         if spec.left is None:
             return tokens
         # Pages behind the window may have been freed, and may hold NaN.
-        first = visibility.positions(spec, operands, jnp.zeros(1, jnp.int32)) - spec.left
+        first = visibility.positions(spec, operands, jnp.zeros(1, jnp.int32)) - window_sides(spec, operands, 1)[0]
         return jnp.where((jnp.arange(tokens.shape[1]) >= first)[..., None, None], tokens, 0)
 
     return operands._replace(key=gather(operands.key), value=gather(operands.value), page_table=None)

@@ -32,6 +32,7 @@ class _Method(NamedTuple):
 def takes_sinks(spec: Spec, operands: Operands) -> bool:
     """Whether the forward operator can add the sinks by itself."""
     is_plain = all(array is None for array in (operands.bias, operands.alibi_slopes, operands.dropout_seeds))
+    is_plain &= not spec.wants_max_logit  # which the operator's maximum gives only without them
     return is_plain and visibility.all_rows_see(spec, operands) and runtime.has(operators.SCORE_V3)
 
 

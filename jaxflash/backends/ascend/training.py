@@ -43,9 +43,10 @@ def kernel(spec: Spec, operands: Operands) -> str:
 def forward(spec: Spec, operands: Operands) -> Outputs:
     inner_spec, inner = _prepare(spec, _with_operators_sinks(spec, operands))
     result: Rows = _route(spec, operands).forward(inner_spec, inner)
+    max_logit = result.row_max + 0 * result.row_sum if spec.wants_max_logit else None  # the sum keeps any NaN
     if operands.sinks is not None and inner.sinks is None:
         result = result.with_sinks(operands.sinks)
-    return result.outputs(spec, operands)
+    return result.outputs(spec, operands)._replace(max_logit=max_logit)
 
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.backends.ascend.operators import BAND, BOTTOM_RIGHT_CAUSAL, TOP_LEFT_CAUSAL
-from jaxflash.core.spec import Operands, Spec, total_offsets
+from jaxflash.core.spec import Operands, Spec, total_offsets, window_sides
 
 # Fields of `operators.Scalars`. Without any, every key is visible that a dense mask does not hide.
 Sparsity = dict[str, Any]
@@ -21,9 +21,13 @@ def has_lengths(operands: Operands) -> bool:
     return operands.query_lengths is not None or operands.key_lengths is not None
 
 
+def has_traced_window(operands: Operands) -> bool:
+    return operands.left_sides is not None or operands.right_sides is not None
+
+
 def is_irregular(operands: Operands) -> bool:
     """Whether only a dense mask can say what is visible."""
-    return operands.mask is not None or operands.query_segments is not None
+    return operands.mask is not None or operands.query_segments is not None or has_traced_window(operands)
 
 
 def is_static(operands: Operands) -> bool:
@@ -92,8 +96,9 @@ def positions(spec: Spec, operands: Operands, rows: jax.Array) -> jax.Array:
 def key_ranges(spec: Spec, operands: Operands, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first key that the window and the lengths leave some queries, and the one after the last, as `[b, rows]`."""
     position, keys = positions(spec, operands, rows), operands.key.shape[1]
-    first = jnp.zeros_like(position) if spec.left is None else jnp.clip(position - spec.left, 0, keys)
-    end = jnp.full_like(position, keys) if spec.right is None else jnp.clip(position + spec.right + 1, 0, keys)
+    left, right = window_sides(spec, operands, 1)
+    first = jnp.zeros_like(position) if left is None else jnp.clip(position - left, 0, keys)
+    end = jnp.full_like(position, keys) if right is None else jnp.clip(position + right + 1, 0, keys)
     if operands.key_lengths is not None:
         end = jnp.minimum(end, operands.key_lengths[:, None])
     if operands.query_lengths is not None:

@@ -17,6 +17,7 @@ class _Sums(NamedTuple):
     weighted: jax.Array
     total: jax.Array
     row_max: jax.Array  # -inf until the row has a key or a sink
+    max_logit: jax.Array | None
 
     def add(self, part: Outputs) -> "_Sums":
         assert part.lse is not None and part.row_max is not None
@@ -24,11 +25,13 @@ class _Sums(NamedTuple):
         row_max = jnp.maximum(self.row_max, part_max)
         old, new = (jnp.exp(own - _finite(row_max)) for own in (self.row_max, part_max))
         new *= jnp.exp(part.lse)
-        return _Sums(old[..., None] * self.weighted + new[..., None] * part.out, old * self.total + new, row_max)
+        weighted = old[..., None] * self.weighted + new[..., None] * part.out
+        max_logit = jax.tree.map(jnp.maximum, self.max_logit, part.max_logit)
+        return _Sums(weighted, old * self.total + new, row_max, max_logit)
 
     def outputs(self) -> Outputs:
         out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
-        return Outputs(out, jnp.log(self.total), _finite(self.row_max))
+        return Outputs(out, jnp.log(self.total), _finite(self.row_max), self.max_logit)
 
 
 def _finite(row_max: jax.Array) -> jax.Array:
@@ -44,7 +47,8 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
 
     def visit_row(row: jax.Array, outputs: Outputs) -> Outputs:
         zeros = jax.tree.map(jnp.zeros_like, grid.cut(outputs, grid.corner(row)))
-        sums = grid.over_keys(row, visit, _Sums(zeros.out, zeros.lse, zeros.lse - jnp.inf))
+        empty = zeros.lse - jnp.inf
+        sums = grid.over_keys(row, visit, _Sums(zeros.out, zeros.lse, empty, empty if spec.wants_max_logit else None))
         return grid.paste(outputs, sums.outputs(), grid.corner(row))
 
     return grid.over_queries(visit_row, jax.tree.map(jnp.zeros_like, Outputs.shapes(spec, operands)))

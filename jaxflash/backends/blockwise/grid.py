@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflash.backends.reference.formula import Block
 from jaxflash.core.paging import POOLED
-from jaxflash.core.spec import OPERANDS, OUTPUTS, Operands, Spec, map_fields, total_offsets, wide_dtype
+from jaxflash.core.spec import OPERANDS, OUTPUTS, Operands, Spec, map_fields, total_offsets, wide_dtype, window_sides
 
 Tree = TypeVar("Tree")
 
@@ -136,10 +136,11 @@ class Grid:
         query = self.queries.start(row) + jnp.arange(self.queries.size, dtype=jnp.int32)
         query = jnp.broadcast_to(query, rows.query.shape[:-2])
         position = query + (spec.offset if rows.offsets is None else total_offsets(spec, rows.offsets))
-        first = jnp.zeros_like(query) if spec.left is None else jnp.maximum(position - spec.left, 0)
+        left, right = window_sides(spec, rows, 1)
+        first = jnp.zeros_like(query) if left is None else jnp.maximum(position - left, 0)
         end = jnp.full_like(query, self.keys.tokens)
-        if spec.right is not None:
-            end = jnp.minimum(end, position + spec.right + 1)
+        if right is not None:
+            end = jnp.minimum(end, position + right + 1)
         if rows.key_lengths is not None:
             end = jnp.minimum(end, rows.key_lengths[..., None])
         if rows.query_lengths is not None:

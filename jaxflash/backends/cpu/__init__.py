@@ -15,6 +15,7 @@ from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, W
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 SERVES |= SERVING | {"latent", "batch_invariant"}
+SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
 
 _MAX_THREADS = 1024
 

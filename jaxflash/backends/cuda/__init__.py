@@ -14,6 +14,7 @@ from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | fp8.SCALES | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
+SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
 
 # Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
 _PIECE_BYTES = 16

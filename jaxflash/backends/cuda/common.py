@@ -67,7 +67,7 @@ def has_factored_scores(spec: Spec, operands: Operands) -> bool:
 
 
 def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
-    """The options that are compiled in. Sinks and windows are cheap enough to read at run time."""
+    """The options that are compiled in. Sinks and static windows are cheap enough to read at run time."""
     return {
         "Element": _TYPE_NAMES[operands.query.dtype.name],
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
@@ -76,6 +76,8 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kPlainScale": _has_plain_scale(spec, operands),
         "kFactoredScores": has_factored_scores(spec, operands),
         "kHasLengths": any(one is not None for one in (operands.query_lengths, operands.key_lengths, operands.offsets)),
+        "kHasTracedWindow": operands.left_sides is not None or operands.right_sides is not None,
+        "kWantsMaxLogit": spec.wants_max_logit,
         "kHasSoftcap": spec.softcap is not None,
         "kHasBias": operands.bias is not None,
         "kHasAlibi": operands.alibi_slopes is not None,
@@ -111,7 +113,9 @@ def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Lau
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
         launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
     if launch.scratch:
-        launch.programs["summaries"] = Program.of("common/summaries.cu", architecture, {"kHasLengths": False})
+        launch.programs["summaries"] = Program.of(
+            "common/summaries.cu", architecture, {"kHasLengths": False, "kHasTracedWindow": False}
+        )
     return launch
 
 
@@ -125,7 +129,7 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 
     # Fixing what the row passes ignore lets many calls share one compilation.
-    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kMaskByKey", "kHasSegments"), False)
+    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kMaskByKey", "kHasSegments", "kHasTracedWindow"), False)
     ignored["kHasLengths"] = True
     launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
     return launch

@@ -11,6 +11,7 @@ from jaxflash.backends.protocol import BASICS
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
+SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
 SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 
 _TRITON = "jax.experimental.pallas.triton"

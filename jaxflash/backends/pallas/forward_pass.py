@@ -19,6 +19,7 @@ class _Softmax(NamedTuple):
     row_max: jax.Array
     weight_sum: jax.Array
     weighted_values: jax.Array
+    max_logit: jax.Array | None  # unlike `row_max`, without the sink
 
 
 def _kernel(variant: Variant, refs: Operands, range_table: Ref, results: Outputs) -> None:
@@ -29,12 +30,14 @@ def _kernel(variant: Variant, refs: Operands, range_table: Ref, results: Outputs
     def step(keys: Tokens, is_edge: bool, _: Integer, state: _Softmax) -> _Softmax:
         block = Block(instance, queries, keys, head, is_edge)
         scores = block.scores(query, keys.vectors(refs.key, kv_head)).values
-        row_max = jnp.maximum(state.row_max, scores.max(axis=1))
+        largest = scores.max(axis=1)
+        row_max = jnp.maximum(state.row_max, largest)
         weights = exp(variant, scores - row_max[:, None])
         decay = exp(variant, state.row_max - row_max)
         decayed_values = state.weighted_values * decay[:, None]
         new_values = matmul(variant, drop(weights, block.keeps()), keys.load(refs.value, kv_head))
-        return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values)
+        max_logit = None if state.max_logit is None else jnp.maximum(state.max_logit, largest)
+        return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values, max_logit)
 
     rows = variant.tiles.queries
     sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[instance.batch, head]
@@ -42,13 +45,17 @@ def _kernel(variant: Variant, refs: Operands, range_table: Ref, results: Outputs
         row_max=jnp.full(rows, jnp.maximum(sink, LOWEST), jnp.float32),
         weight_sum=jnp.full(rows, sink != -np.inf, jnp.float32),
         weighted_values=jnp.zeros((rows, tiles.padded(refs.value.shape[-1])), jnp.float32),
+        max_logit=None if results.max_logit is None else jnp.full(rows, -np.inf, jnp.float32),
     )
     state = instance.walk(step, initial, head)
 
     normaliser = keep_scale(variant.spec) / jnp.where(state.weight_sum == 0, np.float32(1), state.weight_sum)
     queries.store(results.out, head, state.weighted_values * normaliser[:, None])
+    index = (instance.batch, queries.span, head)
+    if state.max_logit is not None:
+        # Triton's maximum may drop a NaN, which the sum keeps.
+        store(results.max_logit, index, state.max_logit + 0 * state.weight_sum, queries.in_bounds)
     if results.lse is not None:
-        index = (instance.batch, queries.span, head)
         store(results.lse, index, jnp.log(state.weight_sum), queries.in_bounds)
         store(results.row_max, index, state.row_max, queries.in_bounds)
 

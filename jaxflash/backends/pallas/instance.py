@@ -167,6 +167,10 @@ class Instance:
         self.variant, self.refs, self.batch, self._tile = variant, refs, batch, tile
         self._query_length = self._length(refs.query, refs.query_lengths)
         self._key_length = self._length(refs.key, refs.key_lengths)
+        self.sides = [
+            static if traced is None else traced[batch]
+            for static, traced in ((variant.spec.left, refs.left_sides), (variant.spec.right, refs.right_sides))
+        ]
         self.held = self.queries(tile) if variant.holds_queries else self.keys(tile)
         if range_table is None:
             self.range = self._band_range(tile)
@@ -183,12 +187,12 @@ class Instance:
         return offsets[self.batch, 0 if offsets.shape[1] == 1 else span]
 
     def _band_range(self, tile: Integer) -> ranges.Range:
-        spec, sizes, offset = self.variant.spec, self.variant.tiles, self._offset()
+        (left, right), sizes, offset = self.sides, self.variant.tiles, self._offset()
         queries, keys = (sizes.queries, self._query_length), (sizes.keys, self._key_length)
         if self.variant.holds_queries:
-            held, other, before, after = queries, keys, spec.left, spec.right
+            held, other, before, after = queries, keys, left, right
         else:
-            held, other, before, after, offset = keys, queries, spec.right, spec.left, -offset
+            held, other, before, after, offset = keys, queries, right, left, -offset
         low = None if before is None else offset - before
         high = None if after is None else offset + after
         return ranges.band_range(tile * held[0], *held, *other, low, high)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas import tiles
-from jaxflash.core.spec import Operands, Spec, total_offsets
+from jaxflash.core.spec import Operands, Spec, total_offsets, window_sides
 
 
 def merge_batch(x: jax.Array, batch_rank: int) -> jax.Array:
@@ -37,7 +37,7 @@ def _clear_behind_window(spec: Spec, operands: Operands, tokens: jax.Array) -> j
     if spec.left is None:
         return tokens
     position = spec.offset if operands.offsets is None else total_offsets(spec, operands.offsets).min(-1, keepdims=True)
-    is_behind = jnp.arange(tokens.shape[-3], dtype=jnp.int32) < position - spec.left
+    is_behind = jnp.arange(tokens.shape[-3], dtype=jnp.int32) < position - window_sides(spec, operands, 1)[0]
     return jnp.where(is_behind[..., None, None], 0, tokens)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxflash.backends.pallas.tiles import Tiles
-from jaxflash.core.spec import Operands, Spec
+from jaxflash.core.spec import Operands, Spec, window_sides
 
 Carry = TypeVar("Carry")
 Integer = Any  # an int32 scalar, traced or not
@@ -100,12 +100,13 @@ def segment_ranges(spec: Spec, operands: Operands, tiles: Tiles, holds_queries: 
 
     meets = (queries.least_id <= keys.greatest_id) & (keys.least_id <= queries.greatest_id)
     is_full = meets & queries.is_uniform & keys.is_uniform
-    if spec.left is not None:
-        meets &= keys.greatest_position >= queries.least_position - spec.left
-        is_full &= keys.least_position >= queries.greatest_position - spec.left
-    if spec.right is not None:
-        meets &= keys.least_position <= queries.greatest_position + spec.right
-        is_full &= keys.greatest_position <= queries.least_position + spec.right
+    left, right = window_sides(spec, operands, 2)
+    if left is not None:
+        meets &= keys.greatest_position >= queries.least_position - left
+        is_full &= keys.least_position >= queries.greatest_position - left
+    if right is not None:
+        meets &= keys.least_position <= queries.greatest_position + right
+        is_full &= keys.greatest_position <= queries.least_position + right
 
     index = jnp.arange(meets.shape[-1], dtype=jnp.int32)
 

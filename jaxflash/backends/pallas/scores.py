@@ -146,10 +146,11 @@ class Block(NamedTuple):
                 conditions += [self.by_query(queries.is_real), self.by_key(keys.is_real)]
             else:
                 conditions.append(self.by_query(queries.segments) == self.by_key(keys.segments))
-            if spec.left is not None:
-                conditions.append(self.by_key(keys.positions) >= self.by_query(queries.positions - spec.left))
-            if spec.right is not None:
-                conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + spec.right))
+            left, right = self.instance.sides
+            if left is not None:
+                conditions.append(self.by_key(keys.positions) >= self.by_query(queries.positions - left))
+            if right is not None:
+                conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + right))
         return all_of(*conditions)
 
     def scores(self, query: Vectors, key: Vectors) -> Scores:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxflash.backends.reference import stored
 from jaxflash.core import dropout, expressions
 from jaxflash.core.rounding import rounded
-from jaxflash.core.spec import Operands, Outputs, Spec, result_dtype, total_offsets, wide_dtype
+from jaxflash.core.spec import Operands, Outputs, Spec, result_dtype, total_offsets, wide_dtype, window_sides
 
 
 class Block(NamedTuple):
@@ -31,7 +31,8 @@ WHOLE = Block()
 def forward(spec: Spec, operands: Operands, block: Block = WHOLE) -> Outputs:
     """Attention, differentiable any number of times in either mode."""
     scores, values, sinks = terms(spec, operands, block)
-    row_max = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, initial=-jnp.inf), sinks))
+    largest = scores.max(-1, initial=-jnp.inf)
+    row_max = jax.lax.stop_gradient(jnp.maximum(largest, sinks))
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     weights = jnp.exp(scores - row_max[..., None])
     total = weights.sum(-1) + jnp.exp(sinks - row_max)
@@ -41,7 +42,8 @@ def forward(spec: Spec, operands: Operands, block: Block = WHOLE) -> Outputs:
 
     out = weigh(spec, operands, weights / total[..., None], values, block)
     out = jnp.where(sees_a_key(scores), out, 0).astype(result_dtype(operands.query.dtype))
-    return Outputs(out, lse.mT, row_max.mT) if spec.residuals else Outputs(out)
+    outputs = Outputs(out, lse.mT, row_max.mT) if spec.residuals else Outputs(out)
+    return outputs._replace(max_logit=largest.mT) if spec.wants_max_logit else outputs
 
 
 def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -100,10 +102,11 @@ def geometry(spec: Spec, operands: Operands, keys: int, block: Block = WHOLE) ->
         distance += j - block.key_positions[..., None, None, :]
 
     visible = jnp.ones((*batch, heads, queries, keys), bool)
-    if spec.left is not None:
-        visible &= distance <= spec.left
-    if spec.right is not None:
-        visible &= -distance <= spec.right
+    left, right = window_sides(spec, operands, 3)
+    if left is not None:
+        visible &= distance <= left
+    if right is not None:
+        visible &= -distance <= right
     if operands.query_lengths is not None:
         visible &= i < operands.query_lengths[..., None, None, None]
     if operands.key_lengths is not None:

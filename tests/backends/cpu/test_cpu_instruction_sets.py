@@ -23,6 +23,7 @@ CALLS = {
     "everything": everything(90, 150, d=40, dv=19, dtype=FP16),
     "everything_float32": everything(70, 130, d=136, dv=80, dtype=FP32),
     "few_rows": lambda: dense(3, 200, (6, 2), d=21, dtype=FP32, key_value_seq_lengths=[200, 67], softcap=50.0),
+    "heads_of_512": lambda: dense(70, 130, (2, 1), d=512, dv=500, batch=(1,), is_causal=True, return_max_logit=True),
     "paged": lambda: paged(2, [150, 3], 7, d=32, sinks=True, return_residual=True),
 }
 

@@ -9,7 +9,7 @@ import pytest
 import jaxflash
 from jaxflash.backends.cuda import compiler, device, launch
 
-PROGRAM = compiler.Program.of("common/summaries.cu", 80, {"kHasLengths": False})
+PROGRAM = compiler.Program.of("common/summaries.cu", 80, {"kHasLengths": False, "kHasTracedWindow": False})
 
 
 @pytest.fixture

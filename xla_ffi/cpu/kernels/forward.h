@@ -10,12 +10,14 @@ namespace {
 
 // A chunk's attention over the keys so far, not yet normalised. Each row's weights are exp(score - shift).
 struct PartialRows {
-  PartialRows(const Problem& p, int64_t rows) : out(rows, p.value_size), sums(rows, kLanes), shifts(rows) {}
+  PartialRows(const ForwardProblem& p, int64_t rows)
+      : out(rows, p.value_size), sums(rows, kLanes), shifts(rows), largest(p.max_logit ? rows * kLanes : 0) {}
 
   void Reset(int64_t rows) {
     out.Clear(rows);
     sums.Clear(rows);
     std::fill_n(shifts.begin(), rows, kLowest);  // finite, so that a hidden score minus it is no NaN
+    std::fill(largest.begin(), largest.end(), -kInfinity);
   }
 
   void RaiseShift(int64_t row, float shift) {
@@ -25,12 +27,17 @@ struct PartialRows {
     for (int64_t i = 0; i < out.stride; i += kLanes) Store(out[row] + i, factor * Load(out[row] + i));
   }
 
+  void RaiseLargest(int64_t row, Floats scores) {
+    Store(&largest[row * kLanes], Max(Load(&largest[row * kLanes]), scores));
+  }
+
   // Takes in the same rows' attention over other keys.
   void Absorb(PartialRows& other, int64_t rows) {
     for (int64_t row = 0; row < rows; ++row) {
       const float shift = std::max(shifts[row], other.shifts[row]);
       RaiseShift(row, shift);
       other.RaiseShift(row, shift);
+      if (!largest.empty()) RaiseLargest(row, Load(&other.largest[row * kLanes]));
       Store(sums[row], Load(sums[row]) + Load(other.sums[row]));
       for (int64_t i = 0; i < out.stride; i += kLanes)
         Store(out[row] + i, Load(out[row] + i) + Load(other.out[row] + i));
@@ -39,6 +46,7 @@ struct PartialRows {
 
   Matrix out, sums;  // a row's sum is spread over the lanes
   std::vector<float> shifts;
+  std::vector<float> largest;  // with `max_logit`: each lane's largest score, which a shift only comes near
 };
 
 class ForwardWorker {
@@ -100,6 +108,7 @@ class ForwardWorker {
       Floats largest = Load(scores);
 #pragma GCC unroll 16
       for (int i = kLanes; i < kTileKeys; i += kLanes) largest = Max(largest, Load(scores + i));
+      if (p_.max_logit) partial.RaiseLargest(row, largest);
       if (AnyAbove(largest - partial.shifts[row], kShiftSlack)) [[unlikely]]
         partial.RaiseShift(row, MaxOfLanes(largest));
 
@@ -142,6 +151,8 @@ inline void WriteOutputs(const ForwardProblem& p, const Chunk& chunk, PartialRow
     // A row that saw nothing may still have met another row's NaN.
     if (key_sum == 0) partial.out.From(i).Clear(1);
     WriteRow(p.out, p.dtype, row.index, p.value_size, sum == 0 ? 0 : p.keep_scale / sum, partial.out[i]);
+    // The sum keeps a NaN, which a maximum may drop.
+    if (p.max_logit) p.max_logit[row.index] = MaxOfLanes(Load(&partial.largest[i * kLanes])) + 0 * key_sum;
     if (p.lse) {
       p.row_max[row.index] = sum == 0 ? 0 : shift;
       p.lse[row.index] = std::log(sum);

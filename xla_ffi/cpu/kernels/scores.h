@@ -50,9 +50,10 @@ inline void SubtractAlibi(float slope, const Chunk& chunk, const Row& row, Range
 // Hides the new keys that a draft's mask rules out, and those whose positions lie behind the window.
 inline void HideNewKeys(const Problem& p, const Chunk& chunk, const Row& row, Range keys, float* scores) {
   const Range fresh = chunk.new_keys & keys;
+  const int64_t left = LeftSide(p, chunk.batch);
   for (int64_t key = fresh.begin; key < fresh.end; ++key) {
     const int64_t column = key - chunk.new_keys.begin;
-    if ((row.draft && !row.draft[column]) || (chunk.positions && row.position - chunk.positions[column] > p.left))
+    if ((row.draft && !row.draft[column]) || (chunk.positions && row.position - chunk.positions[column] > left))
       scores[key - keys.begin] = -kInfinity;
   }
 }

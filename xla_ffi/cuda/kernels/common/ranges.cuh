@@ -39,6 +39,18 @@ DEVICE int offset_at(const Params& p, i64 index) {
   return clamp(p.offset + clamp(p.offsets[index], -2 * kMaxOffset, 2 * kMaxOffset), -kMaxOffset, kMaxOffset);
 }
 
+// How far a token's window reaches before and after the column at distance zero.
+struct Window {
+  int before, after;
+};
+
+template <Side kSide>
+DEVICE Window window_of(const Params& p, int batch) {
+  const int left = kHasTracedWindow && p.left_sides ? p.left_sides[batch] : p.left;
+  const int right = kHasTracedWindow && p.right_sides ? p.right_sides[batch] : p.right;
+  return kSide == Side::kQuery ? Window{left, right} : Window{right, left};
+}
+
 // A segment's span whose `end` is stored complemented has other segments' tokens in it.
 DEVICE Span encode_segment_span(int begin, int end, bool holes) { return {begin, holes ? ~end : end}; }
 
@@ -65,8 +77,9 @@ DEVICE Reach reach_of(const Params& p, int batch, int token) {
   const int offset =
       offset_at(p, kSegments && p.offset_per_query ? i64(batch) * p.queries + (kQuery ? token : span.begin) : batch);
   const int center = (is_present ? token : 0) + (kQuery ? offset : -offset);
-  span.begin = max(span.begin, center - (kQuery ? p.left : p.right));
-  span.end = min(span.end, center + (kQuery ? p.right : p.left) + 1);
+  const Window window = window_of<kSide>(p, batch);
+  span.begin = max(span.begin, center - window.before);
+  span.end = min(span.end, center + window.after + 1);
   return {is_present & (span.begin < span.end) ? span : Span{}, center, holes};
 }
 
@@ -77,8 +90,9 @@ DEVICE Span reach_of_tile(const Params& p, int batch, int first, int count) {
     constexpr bool kQuery = kSide == Side::kQuery;
     const int offset = offset_at(p, batch), shift = kQuery ? offset : -offset;
     const int end = min(first + count, length<kSide>(p, batch));
-    const Span span{max(0, first + shift - (kQuery ? p.left : p.right)),
-                    min(length<kOther<kSide>>(p, batch), end + shift + (kQuery ? p.right : p.left))};
+    const Window window = window_of<kSide>(p, batch);
+    const Span span{max(0, first + shift - window.before),
+                    min(length<kOther<kSide>>(p, batch), end + shift + window.after)};
     return first < end && span.begin < span.end ? span : Span{};
   }
   Span all{kIntMax, 0};

@@ -4,6 +4,7 @@
 // the same result, so the maximum is found on the first tile and then kept for as long as the weights stay small. Most
 // tiles thus skip the maximum, its shuffles and the rescaling, and take one multiply-add for each exponent. That rounds
 // the pivot, so a warp with a huge one subtracts it exactly instead.
+// A call that returns the largest score finds the maximum of every tile, so that the pivot is that score.
 #pragma once
 
 #include "common/line.cuh"
@@ -12,7 +13,7 @@ namespace jaxflash::cuda {
 
 struct RowResult {
   float factor;  // turns the accumulated row into the output
-  float lse, row_max;
+  float lse, row_max, max_logit;
 };
 
 struct Softmax {
@@ -31,7 +32,7 @@ struct Softmax {
     float partial[2];
     bool fits = false;
     // Beside a bias, huge pivots are common enough to look for them first.
-    if (!kFirst && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
+    if (!kFirst && !kWantsMaxLogit && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
       weigh(scores, score_unit(p) * kLog2E, pivot, partial, emit);
       fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kFactoredScores | can_fold()));
     }
@@ -67,7 +68,7 @@ struct Softmax {
   // range to hold most rows' weights with a pivot of zero, so that is tried first.
   template <int kScores, typename IsEmpty, typename Emit>
   DEVICE void add_all(const Params& p, float (&scores)[kScores], IsEmpty is_empty, Emit emit) {
-    if constexpr (kSame<Element, bf16>) {
+    if constexpr (kSame<Element, bf16> && !kWantsMaxLogit) {
       pivot[0] = pivot[1] = 0;
       weigh(scores, score_unit(p) * kLog2E, pivot, sum, emit);
       const auto fits = [&](int row) {
@@ -91,7 +92,9 @@ struct Softmax {
     const float factor = __fdividef(kHasDropout ? shrink * p.keep_scale : shrink, total);
     const float log_total = kSame<Element, float> ? logf(total) : __logf(total);
     const float finite_sink = fabsf(sink) <= kFloatMax ? sink : 0;
-    return sum == 0 ? RowResult{0, sink - finite_sink, finite_sink} : RowResult{factor, log_total, top};
+    const float max_logit = fmaf(0, sum, pivot);  // the sum keeps a NaN, which fmaxf drops
+    return sum == 0 ? RowResult{0, sink - finite_sink, finite_sink, -infinity()}
+                    : RowResult{factor, log_total, top, max_logit};
   }
 
  private:
@@ -132,6 +135,7 @@ DEVICE i64 row_index(const Params& p, int batch, int query, int head) {
 }
 
 DEVICE void store_residuals(const Params& p, i64 row, const RowResult& result) {
+  if constexpr (kWantsMaxLogit) p.max_logit[row] = result.max_logit;
   if (!p.lse) return;
   p.lse[row] = result.lse;
   p.row_max[row] = result.row_max;
