@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments import canonical, drafts, functions, options, parsing, scales, varlen
+from jaxflash.arguments import canonical, drafts, functions, options, parsing, scales, tables, varlen
 from jaxflash.arguments.drafts import Draft
 from jaxflash.arguments.options import Options
 from jaxflash.arguments.parsing import Arrays
@@ -84,7 +84,11 @@ def batched(static: Options, kept: Storage, arrays: Arrays, where: Paging) -> tu
     batch, table = arrays.query.shape[:-3], where.page_table
     checks.shape("page_table", table, (*batch, *(table.shape[-1:] or (1,))), "a row for each batch entry")
     keys = check_table(pool, table)
-    call = _with_pools(*canonical.prepare(static, arrays, keys, pool.page_size), pool, kept, arrays, where)
+    spec, operands = canonical.prepare(static, arrays, keys, pool.page_size)
+    queries = arrays.query.shape[-3]
+    new_tokens = queries if operands.query_lengths is None else jnp.minimum(operands.query_lengths, queries)
+    tables.report_pages(pool, table, operands.key_lengths, new_tokens, _reach(static, arrays))
+    call = _with_pools(spec, operands, pool, kept, arrays, where)
     return _forward_only("paged_attention", *canonical.with_functions(static, *call, keys))
 
 
@@ -98,6 +102,7 @@ def layered(static: Options, arrays: Arrays, layer: jax.Array) -> tuple[Spec, Op
         checks.limits(name, stacked.shape)
     checks.main_arrays(query, *(jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in arrays[1:3]))
     layer, pages, keys = _scalar("layer", layer), math.prod(batch), arrays.key.shape[-3]
+    tables.report_layer(layer, arrays.key.shape[0])
     pool = Pool("NHD", pages, max(keys, 1), arrays.value.shape[-1], is_layered=True)
     spec, operands = canonical.prepare(static, arrays, keys, pool.page_size)
     for name, array in ({"key": arrays.key, "value": arrays.value} | scales.dense(arrays)).items():
@@ -116,7 +121,7 @@ def ragged(static: Options, kept: Storage, arrays: Arrays, where: Paging, draft:
     """A call of `ragged_paged_attention`, as a batch of one."""
     checks.rank("query", arrays.query, 3, "[tokens, heads, head size]")
     pool = check_pools(kept, arrays, where.layer)
-    batch = sequences(pool, arrays.query.shape[0], arrays.key_value_seq_lengths, where)
+    batch = sequences(pool, arrays.query.shape[0], arrays.key_value_seq_lengths, where, _reach(static, arrays))
     arrays, keys = arrays._replace(key_value_seq_lengths=None), check_table(pool, where.page_table)
     spec, operands = canonical.prepare(static, arrays, keys, pool.page_size)
     operands = operands._replace(
@@ -139,20 +144,21 @@ def ragged(static: Options, kept: Storage, arrays: Arrays, where: Paging, draft:
     return _forward_only("ragged_paged_attention", spec, operands)
 
 
-def sequences(pool: Pool, tokens: int, lengths: Any, where: Paging) -> Sequences:
+def sequences(pool: Pool, tokens: int, lengths: Any, where: Paging, reach: Any = 0) -> Sequences:
+    """Checks a ragged batch, in which the call touches each sequence's new tokens and `reach` keys before them."""
     checks.rank("page_table", where.page_table, 2, "[sequences, pages of each]")
     count = where.page_table.shape[0]
     checks.dtype("key_value_seq_lengths", lengths, "an integer")
     checks.shape("key_value_seq_lengths", lengths, (count,), "one for each row of page_table")
     checks.dtype("cu_seqlens_q", where.cu_seqlens_q, "an integer")
     checks.shape("cu_seqlens_q", where.cu_seqlens_q, (count + 1,), "one more than the rows of page_table")
-    starts = canonical.int32(where.cu_seqlens_q)
-    if where.num_seqs is not None:
-        last = jnp.maximum(_scalar("num_seqs", where.num_seqs), 0)
-        starts = jnp.where(jnp.arange(count + 1, dtype=jnp.int32) <= last, starts, 0)
-    starts = varlen.safe_boundaries("cu_seqlens_q", starts, tokens)
-    ids = varlen.sequence_ids(starts, tokens)
-    lengths = jnp.clip(canonical.int32(lengths), 0, check_table(pool, where.page_table))
+    keys, starts = check_table(pool, where.page_table), canonical.int32(where.cu_seqlens_q)
+    last = count if where.num_seqs is None else jnp.maximum(_scalar("num_seqs", where.num_seqs), 0)
+    is_live = jnp.arange(count + 1, dtype=jnp.int32) <= last
+    tables.report_starts(starts, is_live[1:], tokens)
+    starts = varlen.safe_boundaries("cu_seqlens_q", jnp.where(is_live, starts, 0), tokens)
+    tables.report_pages(pool, where.page_table, lengths, jnp.diff(starts), reach)
+    ids, lengths = varlen.sequence_ids(starts, tokens), jnp.clip(canonical.int32(lengths), 0, keys)
     # Both -1 and `count` index the zeros that padding adds.
     return Sequences(starts, ids, jnp.pad(lengths, (0, 1))[ids], jnp.pad(lengths - starts[1:], (0, 1))[ids])
 
@@ -192,6 +198,8 @@ def check_pools(kept: Storage, arrays: Arrays, layer: Any, query_name: str = "qu
     checks.at_most("key_pages", math.prod(keys.shape[:-1]), MAX_ROWS, "rows (of one head of one token)")
     if is_layered and keys.shape[0] == 0:
         raise ValueError(f"key_pages must hold at least one layer, but got the shape {keys.shape}")
+    if is_layered:
+        tables.report_layer(_scalar("layer", layer), keys.shape[0])
     if kept.value_size is not None and not 0 < kept.value_size <= keys.shape[-1]:
         raise ValueError(f"value_size must be from 1 to the head size {keys.shape[-1]}, but got {kept.value_size}")
     return Pool(kept.layout, sizes["page"], sizes["slot"], kept.value_size or values.shape[-1], is_layered)
@@ -238,6 +246,12 @@ def heads_of(pool: Pool, stored: jax.Array) -> int:
 
 def layer_of(where: Paging) -> jax.Array | None:
     return None if where.layer is None else _scalar("layer", where.layer)
+
+
+def _reach(static: Options, arrays: Arrays) -> Any:
+    if arrays.left_side is not None:
+        return jnp.clip(canonical.int32(arrays.left_side), 0, MAX_TOKENS)
+    return MAX_TOKENS if static.left is None else static.left
 
 
 def _scalar(name: str, array: jax.Array) -> jax.Array:

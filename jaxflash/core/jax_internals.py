@@ -19,5 +19,7 @@ partitioning_callbacks = _find("custom_partitioning", "_sharding_callbacks")
 # The rule by which `checkify` runs each primitive, and the one that looks for NaN in the results.
 checkify_rules = _find("checkify", "error_checks", {})
 check_for_nan = _find("checkify", "nan_error_check")
+# The rule of `checkify.check`, which adds its error to those so far.
+add_check = _find("checkify", "check_discharge_rule")
 # A context manager that takes a bool, like the argument of `shard_map`.
 check_vma = _find("config", "_check_vma", contextlib.nullcontext)
