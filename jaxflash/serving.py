@@ -15,8 +15,7 @@ from jaxflash.arguments.drafts import Draft
 from jaxflash.arguments.options import Options
 from jaxflash.arguments.paged import Paging, Storage
 from jaxflash.arguments.parsing import Arrays
-from jaxflash.core import pool_writing
-from jaxflash.transforms import autodiff
+from jaxflash.transforms import autodiff, pool_writing
 
 
 def ragged_paged_attention(

@@ -53,10 +53,12 @@ class Pool(NamedTuple):
 
     def merge(self, stored: Any) -> Any:
         """A pool as users keep it, as `[outer, K, run * size]`."""
-        if self.layout == "interleaved":  # an explicit mesh cannot split and merge axes in one reshape
+        if self.layout == "interleaved":
             stored = stored.reshape(*stored.shape[:-2], stored.shape[-2] // 2, 2, stored.shape[-1])
         at = self.is_layered + LAYOUTS[self.layout].index("head")
-        return stored.reshape(math.prod(stored.shape[:at]), stored.shape[at], math.prod(stored.shape[at + 1 :]))
+        # An explicit mesh lets a reshape split or merge only one group of axes.
+        stored = stored.reshape(*stored.shape[: at + 1], math.prod(stored.shape[at + 1 :]))
+        return stored.reshape(math.prod(stored.shape[:at]), *stored.shape[at:])
 
     def stored_shape(self, merged: Any) -> tuple[int, ...]:
         """The shape that `merge` started from."""

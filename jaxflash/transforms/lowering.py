@@ -44,7 +44,7 @@ def lower(context: mlir.LoweringRuleContext, *values: Any, call: Pass, tree: Any
 
     is_presentable = dispatch.IMPLEMENTATIONS[choice.implementation].is_presentable
     is_opaque = not is_presentable and choice.implementation != "reference"
-    devices = _automatic_devices(context)
+    devices = automatic_devices(context)
     would_copy = is_presentable and presentation.makes_copies(arguments[0], devices)
     if devices > 1 and (is_opaque or would_copy) and automatic.is_available(context):
         description = f"{call} {platform} {choice.implementation}"
@@ -69,7 +69,7 @@ def _shapes(types: Any) -> Any:
     return jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape, aval.dtype), types)
 
 
-def _automatic_devices(context: mlir.LoweringRuleContext) -> int:
+def automatic_devices(context: mlir.LoweringRuleContext) -> int:
     """How many devices XLA may split the call over."""
     axes: Any = context.module_context.axis_context
     if hasattr(axes, "manual_axes"):

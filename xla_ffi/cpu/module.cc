@@ -80,11 +80,27 @@ ffi::Error Backward(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Rem
   });
 }
 
+// The first argument is the result's own memory.
+ffi::Error WritePieces(ffi::AnyBuffer, ffi::Buffer<ffi::S32> places, ffi::AnyBuffer pieces,
+                       ffi::Result<ffi::AnyBuffer> array) {
+  const size_t bytes = pieces.size_bytes() / places.element_count();
+  for (size_t i = 0; i < places.element_count(); ++i) {
+    const int64_t place = places.typed_data()[i];
+    if (place < 0 || (place + 1) * bytes > array->size_bytes()) continue;
+    std::memcpy(static_cast<char*>(array->untyped_data()) + place * bytes,
+                static_cast<const char*>(pieces.untyped_data()) + i * bytes, bytes);
+  }
+  return ffi::Error::Success();
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs(); }
 
 XLA_FFI_DEFINE_HANDLER(kForwardHandler, Forward<&Kernels::forward>, Binding());
 XLA_FFI_DEFINE_HANDLER(kTangentHandler, Forward<&Kernels::tangent>, Binding());
 XLA_FFI_DEFINE_HANDLER(kBackwardHandler, Backward, Binding());
+XLA_FFI_DEFINE_HANDLER(
+    kWriteHandler, WritePieces,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::S32>>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
 }  // namespace
 
@@ -96,6 +112,7 @@ NB_MODULE(_cpu_ffi, module) {
     handlers["jaxflash_cpu_forward"] = nanobind::capsule(reinterpret_cast<void*>(kForwardHandler));
     handlers["jaxflash_cpu_tangent"] = nanobind::capsule(reinterpret_cast<void*>(kTangentHandler));
     handlers["jaxflash_cpu_backward"] = nanobind::capsule(reinterpret_cast<void*>(kBackwardHandler));
+    handlers["jaxflash_cpu_write"] = nanobind::capsule(reinterpret_cast<void*>(kWriteHandler));
     return handlers;
   });
   module.def("opcodes", [] {

@@ -5,6 +5,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxflash.backends import ffi
@@ -60,6 +61,19 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
     except ImportError as error:
         return f"its compiled extension could not be loaded ({error})"
     return None
+
+
+def is_loaded() -> bool:
+    try:
+        return bool(_extension())
+    except ImportError:
+        return False
+
+
+def write_pieces(array: jax.Array, places: jax.Array, pieces: jax.Array) -> jax.Array:
+    """Writes equal pieces into an array in place. `places` counts such pieces, and any outside the array is skipped."""
+    result = jax.ShapeDtypeStruct(array.shape, array.dtype)
+    return jax.ffi.ffi_call("jaxflash_cpu_write", result, input_output_aliases={0: 0})(array, places, pieces)
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
