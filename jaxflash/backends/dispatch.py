@@ -26,7 +26,7 @@ IMPLEMENTATIONS = {
     "cuda_sm80": _Implementation("cuda", ("cuda",), True),
     "pallas": _Implementation("pallas", None, False),
     "cpu": _Implementation("cpu", ("cpu",), True, widest_head=512),
-    "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False),
+    "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False, widest_head=512),
     "tpu": _Implementation("tpu", None, False),
     "blockwise": _Implementation("blockwise", None, False),
     "reference": _Implementation("reference", None, False),

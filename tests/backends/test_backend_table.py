@@ -8,16 +8,43 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from contract import support
-from contract.calls import BF16, FP16, FP32, bias, dense, mask, paged, segments, varlen
+from contract import steps, support
+from contract.calls import BF16, FP16, FP32, Call, bias, dense, mask, paged, segments, varlen
 from contract.running import program, traced_inputs
+from contract.steps import E4M3, E5M2, INT8
 
-from jaxflash.backends import dispatch, pallas
+from jaxflash import masks
+from jaxflash.backends import dispatch, pallas, reference
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
 PLATFORMS = {"cuda": "cuda", "cuda_sm80": "cuda", "pallas": "rocm"}
 
 call = functools.partial(dense, 32)
+
+
+def with_function(**function):
+    one = call()
+    one.arguments.update(function)
+    return one
+
+
+def ragged(**options):
+    return steps.step([(1, 20), (3, 5)], **options).call
+
+
+def pooled(**options):
+    """`paged_attention` on a step's pools."""
+    arguments = steps.step([(1, 20), (1, 5)], spare_tokens=0, **options).call.arguments
+    del arguments["cu_seqlens_q"]
+    return Call("paged_attention", arguments | {"query": arguments["query"][:, None]}, (), None, None)
+
+
+def eight_bit(dtype, *names):
+    one = call(wanted=())
+    one.arguments.update({name: one.arguments[name].astype(dtype) for name in names})
+    return one
+
+
 ROWS = {
     "bfloat16, float16, float32": [call(dtype=dtype) for dtype in (BF16, FP16, FP32)],
     "float64": [call(dtype=np.float64)],
@@ -45,6 +72,14 @@ ROWS = {
     "`reproducible` gradients": [call(reproducible=True)],
     "`attention_varlen`": [varlen([0, 9, 32], is_causal=True)],
     "`paged_attention`": [paged(1, [20, 5], 16)],
+    "`score_mod`": [with_function(score_mod=lambda score, batch, head, query, key: score * (query - key))],
+    "`mask_mod`": [with_function(mask_mod=masks.chunks(8))],
+    "`ragged_paged_attention`": [ragged()],
+    "Other pool layouts, and `layer`": [pooled(layout="stacked"), pooled(layers=2)],
+    "`draft_mask`, `query_positions`": [ragged(draft_width=4)],
+    "`value_size`": [pooled(heads=(16, 1), d=576, value_size=512)],
+    "8-bit keys and values": [eight_bit(dtype, "key", "value") for dtype in (E4M3, E5M2, INT8)],
+    "`batch_invariant`": [call(batch_invariant=True, wanted=())],
 }
 
 
@@ -59,11 +94,11 @@ def _table():
 @functools.cache
 def _questions(row):
     """For each of a row's calls, what its passes ask of a backend while they are lowered."""
-    choose, questions = dispatch.choose, []
+    questions = []
 
     def record(spec, operands, wanted=None):
         questions[-1].append((spec, operands, wanted))
-        return choose(dataclasses.replace(spec, implementation="reference"), operands, wanted)
+        return dispatch.Choice("reference", reference, "it lowers every call")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "choose", record)

@@ -35,6 +35,7 @@ INFERENCE = {
     "negative offset": (CAUSAL | {"query_offset": -3}, BAND),
     "window beyond the keys": ({"local_window_size": 2, "query_offset": 40}, DENSE),
     "unequal head sizes": (CAUSAL | {"d": 24, "dv": 5, "batch": (2, 2)}, TOP_LEFT),
+    "heads of 512": (CAUSAL | {"d": 512}, TOP_LEFT),
     "lengths": (lengths([9, 4], [0, 11]), NO_MASK),
     "causal with lengths": (CAUSAL | lengths([9, 4], [3, 99]), TOP_LEFT),
     "decode": (DECODE | lengths([2, 9], [14, 5]), BOTTOM_RIGHT),
@@ -63,6 +64,7 @@ TRAINING = {
     "ALiBi ahead": ({"s": 9, "alibi_slopes": "bn", "query_offset": 3, "return_residual": True}, SCORE_V2, NO_MASK),
     "ALiBi over more keys": (DECODE | {"alibi_slopes": True}, SCORE_V2, BOTTOM_RIGHT),
     "dropout": (CAUSAL | GRADIENTS | {"dropout_rate": 0.4, "return_residual": True}, SCORE_GRAD, TOP_LEFT),
+    "heads of 512 and L": (GRADIENTS | {"d": 512, "return_residual": True}, SCORE_GRAD, NO_MASK),
     "gradients in a window": (GRADIENTS | {"t": 30, "local_window_size": (3, 1)}, SCORE_GRAD, BAND),
     "gradients in a window of one key": (GRADIENTS | {"local_window_size": 0, "sinks": True}, SCORE_GRAD, DENSE),
 }

@@ -15,6 +15,7 @@ CALLS = {
     "decoding": (paged(1, [40, 0, 17], 16, d=16, sinks=True, return_residual=True), FUSED_INFER),
     "prefill": (paged(5, [140, 3, 9], 128, d=16, query_seq_lengths=[5, 5, 2], dtype=FP16), FUSED_INFER),
     "pages of several blocks": (paged(1, [700, 130], 640, spare_entries=0, d=16), FUSED_INFER),
+    "heads of 512": (paged(1, [20], 16, d=512), FUSED_INFER),
     "prefill from small pages": (paged(2, [40, 17], 16, d=16), PROMPT),
     "Falcon's heads": (paged(1, [20], 16, d=16, heads=(71, 1)), VARLEN_V4),
     "ALiBi": (paged(1, [40, 17], 16, d=16, alibi_slopes=True), SCORE_V2),
