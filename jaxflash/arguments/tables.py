@@ -16,7 +16,7 @@ def report_starts(starts: jax.Array, is_live: Any, tokens: int) -> None:
     faults.report(is_outside, f"cu_seqlens_q must lie from 0 to {tokens}, but does not for sequence {{index}}")
 
 
-def report_pages(pool: Pool, table: jax.Array, lengths: jax.Array, new_tokens: Any, reach: Any) -> None:
+def report_pages(pool: Pool, table: jax.Array, lengths: Any, new_tokens: Any, reach: Any) -> None:
     """Looks at the pages of each sequence's new tokens, and of `reach` keys before them. Others may have been freed."""
     table, lengths = canonical.int32(table), canonical.int32(lengths)
     keys, is_live = table.shape[-1] * pool.page_size, new_tokens > 0
