@@ -16,6 +16,7 @@ from jaxflash.arguments.parsing import Arrays
 from jaxflash.core import checks
 from jaxflash.core.checks import Shape
 from jaxflash.core.spec import MAX_OFFSET, MAX_WINDOW, Operands, Spec, total_offsets, wide_dtype
+from jaxflash.transforms import faults
 
 _INT32 = np.iinfo(np.int32)
 
@@ -183,6 +184,7 @@ def _per_entry(name: str, array: jax.Array, batch: Shape) -> jax.Array:
 
 def _side(name: str, array: jax.Array, batch: Shape) -> jax.Array:
     side = int32(array)
+    faults.report(side < 0, f"local_window_size must not be negative, but its {name.replace('_', ' ')} is")
     return jnp.broadcast_to(jnp.clip(side, 0, MAX_WINDOW), batch)
 
 

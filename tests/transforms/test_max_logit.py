@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxflash
 
@@ -96,8 +97,12 @@ def test_a_traced_window_has_the_forms_of_a_static_one(form):
     assert_close(found, jaxflash.attention(*ARRAYS, local_window_size=2))
 
 
-def test_a_negative_traced_side_is_zero():
-    assert_close(ours(*ARRAYS, jnp.int32(-1))[0], VALUE)
+def test_a_negative_traced_side_is_zero_and_checkify_reports_it():
+    checked = jax.jit(checkify.checkify(functools.partial(ours, *ARRAYS)))
+    error, (out, _) = checked(-1)
+    assert "local_window_size must not be negative, but its left side is" in error.get()
+    assert_close(out, VALUE)
+    assert checked(0)[0].get() is None
 
 
 @pytest.mark.parametrize("window", [np.float32(2), np.ones((2, 2), np.int32), np.ones(3, np.int32), np.True_])
