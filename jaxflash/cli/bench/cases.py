@@ -195,6 +195,7 @@ CPU = [
     Case("cpu-gpt2", 2, 1024, 12, 12, 64, "float32"),
     Case("cpu-oss", 1, 4096, 8, 1, 64, "float32"),
     Case("cpu-llama", 1, 2048, 8, 2, 128, "float32"),
+    Case("cpu-t5-table", 2, 1024, 12, 12, 64, "float32", causal=False, score_mod="table", control=True),
 ]
 
 SWEEP = [
