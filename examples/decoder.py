@@ -60,8 +60,11 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
         x += self.attention(self.attention_norm(x), segment_ids=segment_ids, decode=decode)
+        return x + self.feed_forward(x)
+
+    def feed_forward(self, x: jax.Array) -> jax.Array:
         normed = self.mlp_norm(x)
-        return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
+        return self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
 
 
 class Decoder(nnx.Module):

@@ -22,6 +22,7 @@ DOCUMENTS = [
 def examples():
     """Imported late, so that the quick suite needs none of their packages."""
     sys.path.append(str(Path(__file__).parents[2]))
+    import examples.engine
     import examples.smollm2
 
     with jax.default_matmul_precision("highest"):
@@ -38,24 +39,49 @@ def model(examples):
     return examples.smollm2.load_model()
 
 
+@pytest.fixture(scope="module")
+def theirs(examples):
+    """transformers' logits for a list of tokens."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(examples.smollm2.MODEL, dtype=torch.float32)
+    return torch.no_grad(lambda tokens: model(torch.tensor([tokens])).logits[0].numpy())
+
+
 @jax.jit
 def logits_of(model, tokens, segment_ids=None):
     return model(tokens, segment_ids)
 
 
-def test_logits_of_packed_documents_match_transformers_on_each_alone(examples, tokenizer, model):
-    import torch
-    import transformers
-
+def test_logits_of_packed_documents_match_transformers_on_each_alone(examples, tokenizer, model, theirs):
     documents = [tokenizer.encode(text).ids for text in DOCUMENTS]
     tokens, segment_ids = examples.decoder.pack(documents, 64)
     logits = np.asarray(logits_of(model, tokens, segment_ids))
 
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(examples.smollm2.MODEL, dtype=torch.float32)
     for index, document in enumerate(documents):
-        with torch.no_grad():
-            expected = theirs(torch.tensor([document])).logits[0].numpy()
-        np.testing.assert_allclose(logits[segment_ids == index], expected, atol=1e-3)
+        np.testing.assert_allclose(logits[segment_ids == index], theirs(document), atol=1e-3)
+
+
+def test_continuous_batching_gives_the_greedy_tokens_of_transformers(examples, tokenizer, model, theirs):
+    preamble = " ".join(DOCUMENTS[:2])
+    questions = [f"{preamble} What rose?", "Name a fruit.", f"{preamble} How is a list sorted?", DOCUMENTS[2]]
+    prompts = [examples.smollm2.chat_prompt(tokenizer, question) for question in questions]
+    engine = examples.engine.Engine(model, token_budget=16, slots=3, pages=12, page_size=8)
+    requests, batches = [], []
+    for prompt, max_tokens in zip(prompts, (12, 3, 8, 6), strict=True):
+        requests.append(engine.submit(prompt, max_tokens))
+        batches += [engine.step() for _ in range(2)]
+    while engine.waiting or engine.running:
+        batches.append(engine.step())
+
+    for prompt, request in zip(prompts, requests, strict=True):
+        assert len(request.tokens) == request.limit
+        assert request.tokens[len(prompt) :] == theirs(request.tokens)[len(prompt) - 1 : -1].argmax(-1).tolist()
+    assert requests[0].pages[:3] == requests[2].pages[:3], "a prefix is shared"
+    assert {*requests[3].pages} & {*requests[0].pages, *requests[1].pages}, "pages are used again"
+    assert any(1 in counts and counts.max() > 1 for counts in (np.diff(batch.starts) for batch in batches))
+    assert examples.engine.forward._cache_size() == 1
 
 
 def test_cached_generation_matches_uncached(examples, tokenizer, model):
