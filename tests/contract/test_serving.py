@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from contract import steps
+from contract import steps, support
 from contract.calls import BF16, FP16, FP32, Call, dense
 from contract.checking import Expected
 from contract.running import run
@@ -47,22 +47,25 @@ CASES = {
     "latent-e4m3": dict(sequences=[(2, 90)], heads=(16, 1), d=576, value_size=512, cache=E4M3, scales="token"),
 }
 ESSENTIAL = ("int8-interleaved", "draft-positions")
+INTERPRETED = (*ESSENTIAL, "stacked", "functions", "e5m2", "draft-wide", "more-tokens-than-keys", "latent-small")
 
 
 @pytest.fixture(autouse=True)
 def serving_backend(implementation):
-    if implementation not in ("cpu", "cuda", "cuda_sm80", "reference"):
+    if implementation not in ("cpu", "cuda", "cuda_sm80", "pallas", "reference"):
         pytest.skip("does not offer ragged_paged_attention")
 
 
 def marked(name):
-    return pytest.param(CASES[name], id=name, marks=[pytest.mark.essential, pytest.mark.memcheck] * (name in ESSENTIAL))
+    return pytest.param(name, marks=[pytest.mark.essential, pytest.mark.memcheck] * (name in ESSENTIAL))
 
 
-@pytest.mark.parametrize("case", [marked(name) for name in CASES])
-def test_step(case, implementation):
-    one = step(**case)
-    if implementation == "pallas" and case.get("value_size"):
+@pytest.mark.parametrize("name", [marked(name) for name in CASES])
+def test_step(name, implementation):
+    if implementation == "pallas" and not support.runs_on_gpu(implementation) and name not in INTERPRETED:
+        pytest.skip("the interpreter takes seconds for each, so it runs a sample")
+    one = step(**CASES[name])
+    if implementation == "pallas" and "value_size" in CASES[name]:
         with pytest.raises(ValueError, match="does not offer value_size"):
             run(one.call, implementation)
     else:

@@ -39,20 +39,20 @@ def pool_shapes(layout, kv_heads, dtype, leading=(), mesh=None):
     return *jax.tree.map(lambda pool: shape(pool, (SIZE,), dtype), pools), *scales
 
 
-def layer_step(layout, cache, query, key, layer):
+def layer_step(layout, cache, query, key, layer, **options):
     def scales(cache):
         return dict(zip(("key_scale", "value_scale"), cache[2:], strict=False))
 
     where = {"layout": layout, "layer": layer}
     cache = jaxflash.append_pages(*cache[:2], key, -key, *METADATA, **where, **scales(cache))
-    return cache, jaxflash.ragged_paged_attention(query, *cache[:2], *METADATA, **where, **scales(cache))
+    return cache, jaxflash.ragged_paged_attention(query, *cache[:2], *METADATA, **where, **scales(cache), **options)
 
 
-def compiled_model(layout, kv_heads, dtype=BF16, is_layered=True, mesh=None):
+def compiled_model(layout, kv_heads, dtype=BF16, is_layered=True, mesh=None, **options):
     def model(cache, query, key):
         if not is_layered:
-            return layer_step(layout, cache, query, key, None)
-        scan = lambda state, layer: (layer_step(layout, *state, key, layer), None)  # noqa: E731
+            return layer_step(layout, cache, query, key, None, **options)
+        scan = lambda state, layer: (layer_step(layout, *state, key, layer, **options), None)  # noqa: E731
         return jax.lax.scan(scan, (cache, query), np.arange(LAYERS))[0]
 
     def tokens(heads):
@@ -83,11 +83,17 @@ def test_a_step_works_in_place(layout, kv_heads, dtype, is_layered, platform):
     assert_no_copy(compiled_model(layout, kv_heads, dtype, is_layered))
 
 
+@pytest.mark.parametrize("layout", ["head_major", "interleaved"])
+@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+def test_a_step_works_in_place_with_pallas(layout, dtype):
+    if not support.runs_on_gpu("pallas"):
+        pytest.skip("the interpreter copies its arrays")
+    assert_no_copy(compiled_model(layout, 2, dtype, implementation="pallas"))
+
+
 @pytest.mark.parametrize("layout", steps.LAYOUTS)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
-@pytest.mark.parametrize(
-    "kv_heads", [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kv_heads", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_a_step_works_in_place_on_each_device(layout, axis_type, kv_heads):
     mesh = jax.make_mesh((2,), ("heads",), (axis_type,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh):  # 8-bit integers, since XLA's scatter on a mesh of CPUs widens small floats

@@ -7,12 +7,13 @@ import importlib
 
 import jax
 
-from jaxflash.backends.protocol import BASICS
+from jaxflash.backends.protocol import BASICS, SERVING
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 SERVES = BASICS | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
 SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
 SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
+SERVES |= SERVING
 
 _TRITON = "jax.experimental.pallas.triton"
 _TRITON_NAMES = ("CompilerParams", "elementwise_inline_asm", "load", "store")
@@ -32,11 +33,13 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
             f"JAX {jax.__version__} lacks Pallas-Triton ({_TRITON}), which the kernels for AMD GPUs need; "
             "install a JAX that has it, from 0.10.2 to 0.12.1"
         )
+    if operands.key.dtype.itemsize == 1 and any(2**31 < array.size <= 2**32 for array in operands[1:3]):
+        return "Pallas cannot index an 8-bit cache of between 2 and 4 GiB on a device; make it larger or smaller"
     return None
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
-    return "pallas_flash" if operands.page_table is None else "pallas_flash_after_gather"
+    return "pallas_flash"
 
 
 def forward(spec: Spec, operands: Operands) -> Outputs:

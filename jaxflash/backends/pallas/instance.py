@@ -17,6 +17,7 @@ from jaxflash.backends.pallas import mods, ranges
 from jaxflash.backends.pallas.ranges import Carry, Integer, divide
 from jaxflash.backends.pallas.target import Target, detect
 from jaxflash.backends.pallas.tiles import Kernel, Tiles, choose, padded
+from jaxflash.core import paging
 from jaxflash.core.expressions import Expression
 from jaxflash.core.spec import Operands, Spec
 
@@ -117,7 +118,7 @@ class Variant:
     @classmethod
     def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Variant":
         target = detect(spec.platform)
-        return cls(spec, target, kernel, choose(target, kernel, operands), batch_shape)
+        return cls(spec, target, kernel, choose(target, kernel, paging.as_tokens(spec, operands)), batch_shape)
 
     @property
     def holds_queries(self) -> bool:
@@ -161,24 +162,38 @@ def spread_heads(instance: Integer, kv_heads: int, per_kv_head: int) -> tuple[In
 class Instance:
     """One instance's batch entry, the tile that it holds, and its walk over the tiles opposite."""
 
+    sequence: Integer = 0  # among the entry's rows of a page table
+
     def __init__(
         self, variant: Variant, refs: Operands, range_table: Ref | None, batch: Integer, tile: Integer
     ) -> None:
         self.variant, self.refs, self.batch, self._tile = variant, refs, batch, tile
-        self._query_length = self._length(refs.query, refs.query_lengths)
-        self._key_length = self._length(refs.key, refs.key_lengths)
+        self._query_count, self._key_count = refs.query.shape[1], paging.capacity(variant.spec, refs)
+        self._query_length, self._key_length = self._lengths()
         self.sides = [
             static if traced is None else traced[batch]
             for static, traced in ((variant.spec.left, refs.left_sides), (variant.spec.right, refs.right_sides))
         ]
         self.held = self.queries(tile) if variant.holds_queries else self.keys(tile)
         if range_table is None:
-            self.range = self._band_range(tile)
+            self.range = self._band_range()
         else:
             self.range = ranges.Range(*(range_table[batch, tile, field] for field in range(4)))
 
-    def _length(self, array: Ref, lengths: Ref | None) -> Integer:
-        return np.int32(array.shape[1]) if lengths is None else lengths[self.batch]
+    def _lengths(self) -> tuple[Integer, Integer]:
+        """Where the real queries and the real keys end."""
+        queries, keys = self.refs.query_lengths, self.refs.key_lengths
+        return (
+            np.int32(self._query_count) if queries is None else queries[self.batch],
+            np.int32(self._key_count) if keys is None else keys[self.batch],
+        )
+
+    def _first_held(self) -> Integer:
+        return self._tile * (self.variant.tiles.queries if self.variant.holds_queries else self.variant.tiles.keys)
+
+    def _first_key(self) -> Integer:
+        """The first that the window shows to any held query. It may be negative."""
+        return self._first_held() + self._offset() - self.sides[0]
 
     def _offset(self, span: Span | None = None) -> Integer:
         offsets = self.refs.offsets
@@ -186,7 +201,7 @@ class Instance:
             return np.int32(self.variant.spec.offset)
         return offsets[self.batch, 0 if offsets.shape[1] == 1 else span]
 
-    def _band_range(self, tile: Integer) -> ranges.Range:
+    def _band_range(self) -> ranges.Range:
         (left, right), sizes, offset = self.sides, self.variant.tiles, self._offset()
         queries, keys = (sizes.queries, self._query_length), (sizes.keys, self._key_length)
         if self.variant.holds_queries:
@@ -195,10 +210,11 @@ class Instance:
             held, other, before, after, offset = keys, queries, right, left, -offset
         low = None if before is None else offset - before
         high = None if after is None else offset + after
-        return ranges.band_range(tile * held[0], *held, *other, low, high)
+        return ranges.band_range(self._first_held(), *held, *other, low, high)
 
-    def _tokens(self, tile: Integer, size: int, array: Ref, lengths: Ref, segment_ids: Ref, is_edge: bool) -> Tokens:
-        start, count = tile * size, array.shape[1]
+    def _tokens(self, tile: Integer, size: int, count: int, length: Integer, segment_ids: Ref, is_edge: bool) -> Tokens:
+        """`length` is None where all `count` tokens are real."""
+        start = tile * size
         span, indices = pl.ds(start, size), start + lax.iota(jnp.int32, size)
         if not is_edge:
             return Tokens(self.batch, span, indices, indices, None, None, None)
@@ -207,20 +223,28 @@ class Instance:
         if segment_ids is not None:
             segments = segment_ids[self.batch, span]
             is_real = segments >= 0
-        elif lengths is not None:
-            is_real = indices < lengths[self.batch]
+        elif length is not None:
+            is_real = indices < length
         return Tokens(self.batch, span, indices, indices, segments, in_bounds, is_real)
 
     def queries(self, tile: Integer, is_edge: bool = True) -> Tokens:
-        refs = self.refs
-        tokens = self._tokens(
-            tile, self.variant.tiles.queries, refs.query, refs.query_lengths, refs.query_segments, is_edge
-        )
+        refs, size = self.refs, self.variant.tiles.queries
+        length = None if refs.query_lengths is None else self._query_length
+        tokens = self._tokens(tile, size, self._query_count, length, refs.query_segments, is_edge)
         return tokens._replace(positions=tokens.indices + self._offset(tokens.span))
 
     def keys(self, tile: Integer, is_edge: bool = True) -> Tokens:
-        refs = self.refs
-        return self._tokens(tile, self.variant.tiles.keys, refs.key, refs.key_lengths, refs.key_segments, is_edge)
+        refs, size = self.refs, self.variant.tiles.keys
+        length = None if refs.key_lengths is None and refs.token_spans is None else self._key_length
+        tokens = self._tokens(tile, size, self._key_count, length, refs.key_segments, is_edge)
+        if not is_edge or refs.page_table is None or self.sides[0] is None:
+            return tokens
+        # Pages behind the window may have been reused, yet share a tile with keys that are seen.
+        return tokens._replace(is_real=all_of(tokens.is_real, tokens.indices >= self._first_key()))
+
+    def conditions(self, keys: Tokens) -> list[jax.Array]:
+        """More that a pair of the held tile and these keys must meet, at an edge."""
+        return []
 
     def coordinates(self, head: Integer) -> list[Integer]:
         """Along each batch axis of the call, and along the heads."""
@@ -231,14 +255,15 @@ class Instance:
 
     def _may_see(self, bounds: Expression, tile: Integer, head: Integer) -> jax.Array:
         """Whether `mask_mod` may show any pair of the held tile and this one opposite."""
-        query_tile, key_tile = (self._tile, tile) if self.variant.holds_queries else (tile, self._tile)
+        sizes, held = self.variant.tiles, self._first_held()
+        row, column = (held, tile * sizes.keys) if self.variant.holds_queries else (tile * sizes.queries, held)
         inputs = {}
-        for name, number, size, array in (
-            ("row", query_tile, self.variant.tiles.queries, self.refs.query),
-            ("column", key_tile, self.variant.tiles.keys, self.refs.key),
+        for name, first, size, count in (
+            ("row", row, sizes.queries, self._query_count),
+            ("column", column, sizes.keys, self._key_count),
         ):
-            inputs[name] = number * size
-            inputs[f"last_{name}"] = lax.min(number * size + (size - 1), np.int32(array.shape[1] - 1))
+            inputs[name] = first
+            inputs[f"last_{name}"] = lax.min(first + (size - 1), np.int32(count - 1))
         return self.evaluate(bounds.keeping(bounds.results[:1]), head, **inputs)[0]
 
     def walk(
@@ -258,10 +283,10 @@ class Instance:
                 return take(carry)
             return lax.cond(self._may_see(spec.mask_mod.bounds, tile, head), take, lambda carry: carry, carry)
 
-        queries, keys = refs.query.shape[1], refs.key.shape[1]
+        queries, keys = self._query_count, self._key_count
         if queries >= sizes.queries and keys >= sizes.keys:
             carry = ranges.walk_full(self.range, partial(visit, False), carry, repeats)
-        limits = (spec.left, spec.right, refs.query_lengths, refs.key_lengths, refs.query_segments)
+        limits = (spec.left, spec.right, refs.query_lengths, refs.key_lengths, refs.query_segments, refs.token_spans)
         if queries % sizes.queries or keys % sizes.keys or any(limit is not None for limit in limits):
             carry = ranges.walk_edges(self.range, partial(visit, True), carry, repeats)
         return carry
@@ -269,8 +294,12 @@ class Instance:
 
 def query_instance(variant: Variant, refs: Operands, range_table: Ref | None) -> tuple[Instance, Integer, Integer]:
     """This instance of a `query_grid`, with its KV head and its query head."""
-    heads, tile_count, _ = query_grid(variant, refs)
-    kv_heads = refs.key.shape[2]
     # Under a causal mask the last queries have the most work, so they start first.
-    instance = Instance(variant, refs, range_table, pl.program_id(2), tile_count - 1 - pl.program_id(1))
-    return instance, *spread_heads(pl.program_id(0), kv_heads, heads // kv_heads)
+    tile = query_grid(variant, refs)[1] - 1 - pl.program_id(1)
+    return Instance(variant, refs, range_table, pl.program_id(2), tile), *grid_heads(refs)
+
+
+def grid_heads(refs: Operands) -> tuple[Integer, Integer]:
+    """The KV head and the query head that the grid's first axis stands for."""
+    heads, kv_heads = refs.query.shape[2], refs.key.shape[2]
+    return spread_heads(pl.program_id(0), kv_heads, heads // kv_heads)

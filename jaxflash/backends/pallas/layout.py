@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas import tiles
-from jaxflash.core.spec import Operands, Spec, total_offsets, window_sides
+from jaxflash.core import paging
+from jaxflash.core.spec import Operands, Spec, total_offsets
 
 
 def merge_batch(x: jax.Array, batch_rank: int) -> jax.Array:
@@ -26,21 +27,6 @@ def real_tokens(count: int, lengths: jax.Array | None, segments: jax.Array | Non
     return segments[:, :count] >= 0 if real is None else real & (segments[:, :count] >= 0)
 
 
-def _gather_pages(pool: jax.Array, table: jax.Array, page_size: int) -> jax.Array:
-    pages = pool.reshape(-1, page_size, *pool.shape[-2:])
-    gathered = pages[jnp.clip(table, 0, len(pages) - 1)]
-    return gathered.reshape(*table.shape[:-1], -1, *pool.shape[-2:])
-
-
-def _clear_behind_window(spec: Spec, operands: Operands, tokens: jax.Array) -> jax.Array:
-    """Pages behind every query's window may have been reused, yet share a tile with keys that are seen."""
-    if spec.left is None:
-        return tokens
-    position = spec.offset if operands.offsets is None else total_offsets(spec, operands.offsets).min(-1, keepdims=True)
-    is_behind = jnp.arange(tokens.shape[-3], dtype=jnp.int32) < position - window_sides(spec, operands, 1)[0]
-    return jnp.where(is_behind[..., None, None], 0, tokens)
-
-
 def _mark_padding(segments: jax.Array, lengths: jax.Array | None, mark: int) -> jax.Array:
     real = real_tokens(segments.shape[1], lengths, segments)
     assert real is not None
@@ -53,12 +39,6 @@ def prepare(spec: Spec, operands: Operands) -> Operands:
     Bias, mask and captured arrays keep their batch axes, which may broadcast. Offsets include `spec.offset`. Segment
     ids include the lengths, and mark padding with -1 among queries and -2 among keys, so comparing them settles both.
     """
-    if operands.page_table is not None:
-        assert spec.page_size is not None
-        key, value = (_gather_pages(x, operands.page_table, spec.page_size) for x in (operands.key, operands.value))
-        key, value = (_clear_behind_window(spec, operands, x) for x in (key, value))
-        operands = operands._replace(key=key, value=value, page_table=None)
-
     batch_rank, mask = operands.query.ndim - 3, operands.mask
     if mask is not None and 2**31 < mask.size <= 2**32:
         # Pallas indexes an array of up to 2**32 bytes with signed 32-bit integers. Wider elements get 64-bit ones.
@@ -69,7 +49,7 @@ def prepare(spec: Spec, operands: Operands) -> Operands:
     if flat.query_lengths is not None:
         flat = flat._replace(query_lengths=jnp.clip(flat.query_lengths, 0, flat.query.shape[1]))
     if flat.key_lengths is not None:
-        flat = flat._replace(key_lengths=jnp.clip(flat.key_lengths, 0, flat.key.shape[1]))
+        flat = flat._replace(key_lengths=jnp.clip(flat.key_lengths, 0, paging.capacity(spec, flat)))
     if flat.offsets is not None:
         offsets = total_offsets(spec, flat.offsets)
         flat = flat._replace(offsets=offsets if offsets.shape[1] == 1 else pad_tokens(offsets))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxflash.backends.pallas.tiles import Tiles
+from jaxflash.core import paging
 from jaxflash.core.spec import Operands, Spec, window_sides
 
 Carry = TypeVar("Carry")
@@ -93,7 +94,7 @@ def segment_ranges(spec: Spec, operands: Operands, tiles: Tiles, holds_queries: 
         return None
     offsets = spec.offset if operands.offsets is None else operands.offsets
     queries = _summarise(operands.query_segments, offsets, operands.query.shape[1], tiles.queries)
-    keys = _summarise(operands.key_segments, 0, operands.key.shape[1], tiles.keys)
+    keys = _summarise(operands.key_segments, 0, paging.capacity(spec, operands), tiles.keys)
     query_axis, key_axis = (2, 1) if holds_queries else (1, 2)
     queries = _Summary(*(jnp.expand_dims(x, query_axis) for x in queries))
     keys = _Summary(*(jnp.expand_dims(x, key_axis) for x in keys))

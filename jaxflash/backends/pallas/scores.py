@@ -151,11 +151,15 @@ class Block(NamedTuple):
                 conditions.append(self.by_key(keys.positions) >= self.by_query(queries.positions - left))
             if right is not None:
                 conditions.append(self.by_key(keys.positions) <= self.by_query(queries.positions + right))
+            conditions += self.instance.conditions(keys)
         return all_of(*conditions)
 
-    def scores(self, query: Vectors, key: Vectors) -> Scores:
+    def scores(self, query: Vectors, key: Any, key_scales: jax.Array | None = None) -> Scores:
+        """`key` is `Vectors`, or in the forward kernel `cache.Rows`."""
         instance, refs, spec = self.instance, self.instance.refs, self.instance.variant.spec
         scores, cap_slope, mod_slope = self._dots(query, key), None, None
+        if key_scales is not None:
+            scores *= self.by_key(key_scales)
         if spec.softcap is not None:
             squashed = jnp.tanh(scores * (scale_of(instance, self.head) / spec.softcap))
             scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 
 from jaxflash.backends.pallas.target import Target
+from jaxflash.core import paging
 from jaxflash.core.spec import Operands
 
 Kernel = Literal["forward", "dq", "dkv", "dbias"]
@@ -92,9 +93,9 @@ def _from_table(target: Target, kernel: Kernel, operands: Operands) -> Tiles:
 
 
 def choose(target: Target, kernel: Kernel, operands: Operands) -> Tiles:
-    """The table's tiles, cut down to short inputs."""
+    """The table's tiles, cut down to short inputs. Each sequence of a ragged batch takes whole tiles."""
     tiles = _from_table(target, kernel, operands)
-    queries = min(tiles.queries, padded(operands.query.shape[-3]))
+    queries = min(tiles.queries, padded(-(-operands.query.shape[-3] // paging.sequences(operands))))
     keys = min(tiles.keys, padded(operands.key.shape[-3]))
     is_cut = (queries, keys) != (tiles.queries, tiles.keys)
     return tiles._replace(queries=queries, keys=keys, warps=min(tiles.warps, 4) if is_cut else tiles.warps)

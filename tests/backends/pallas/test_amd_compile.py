@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import triton_compiler
+from contract import steps
 from contract.cases import CASES
 from contract.running import program, traced_inputs
 
@@ -85,4 +86,11 @@ def test_models_compile_without_spills(compile_all, model):
 )
 def test_options_compile_within_lds(compile_all, case):
     call = CASES[case]()
+    compile_all(program(call, None), traced_inputs(call))
+
+
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100"])
+def test_a_serving_step_compiles_within_lds(compile_all):
+    storage = {"layout": "interleaved", "layers": 2, "cache": steps.E4M3, "scales": "token"}
+    call = steps.step([(200, 300), (5, 70)], d=128, draft_width=8, local_window_size=99, **storage).call
     compile_all(program(call, None), traced_inputs(call))
