@@ -164,13 +164,34 @@ def _pytorch(case: Case) -> Attend:
     return lambda inputs: fused(*_qkv(inputs), attn_mask=inputs.get("bias"), **options)
 
 
+def _fa2(case: Case) -> Attend:
+    """PyTorch's copy of it. Left to itself, PyTorch may choose cuDNN."""
+    _require(machine.has_nvidia_gpu(), "devices other than NVIDIA's")
+    _require(case.dtype != "float32" and not (case.bias or case.value_size), "float32, a bias or unequal head sizes")
+    fused, kernels = _pytorch(case), importlib.import_module("torch.nn.attention")
+
+    def attend(inputs: Inputs) -> Any:
+        with kernels.sdpa_kernel(kernels.SDPBackend.FLASH_ATTENTION):
+            return fused(inputs)
+
+    return attend
+
+
 def _flex(case: Case) -> Any:
     """Only checks the case: flex.py makes the call, in another process."""
     _require(not (case.dropout or case.bias or case.mask), "dropout, a bias or a mask")
     _require(not (case.decode or case.window or case.documents), "decoding, windows or packing, in this benchmark")
 
 
-PEERS = {"cudnn": _cudnn, "flex": _flex, "fa3": _fa3, "tokamax": _tokamax, "pytorch": _pytorch, "xla": _xla}
+PEERS = {
+    "cudnn": _cudnn,
+    "flex": _flex,
+    "fa2": _fa2,
+    "fa3": _fa3,
+    "tokamax": _tokamax,
+    "pytorch": _pytorch,
+    "xla": _xla,
+}
 
 
 @functools.cache

@@ -128,7 +128,7 @@ class _Race:
     def _compile(self, name: str, attend: contenders.Attend) -> None:
         with _recorded_in(self.row.measurements[name]):
             runner: Runner
-            if name == "pytorch":
+            if name in ("pytorch", "fa2"):
                 runner = TorchRunner(attend, self._differentiated(name))
             elif name == "flex":
                 device = "cuda" if machine.has_gpu() else "cpu"
