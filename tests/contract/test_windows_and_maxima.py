@@ -54,7 +54,7 @@ def test_a_static_window_and_a_huge_score(implementation):
     check(call, implementation)
 
 
-@pytest.mark.parametrize("implementation", ["cpu"], indirect=True)
+@pytest.mark.parametrize("implementation", ["cpu", "cuda", "cuda_sm80"], indirect=True)
 def test_a_ragged_batch_of_draft_trees(implementation):
     served = step([(7, 90), (1, 200), (40, 41)], draft_width=8, local_window_size=(2, 0))
     served.call.arguments.update(both(2))

@@ -17,6 +17,11 @@ Strides StridesOf(const Broadcast& layout) {
   return strides;
 }
 
+PoolStrides PoolStridesOf(const PoolLayout& pool) {
+  return {int(pool.layers),    int(pool.pages),     unsigned(pool.layer), unsigned(pool.page),
+          unsigned(pool.slot), unsigned(pool.head), unsigned(pool.side)};
+}
+
 Params Describe(const Problem& problem) {
   Params p{static_cast<const OperandArrays&>(problem), static_cast<const StaticOptions&>(problem)};
   static_cast<TangentArrays&>(p) = problem;
@@ -29,15 +34,23 @@ Params Describe(const Problem& problem) {
   p.offset_per_query = problem.offset_per_query;
   p.inverse_softcap = problem.softcap ? 1 / problem.softcap : 0;
   ConvertLayouts(problem, p, StridesOf);
-  p.pages = problem.pool.pages;
+  if (problem.page_table) p.pool = PoolStridesOf(problem.pool);
+  p.sequences = problem.sequences;
+  p.value_row_size = problem.value_row_size;
+  p.draft_width = problem.draft_width;
+  // To the kernels, a ragged batch is segments whose spans are already known.
+  p.key_spans = reinterpret_cast<Span*>(const_cast<int*>(problem.token_spans));
   return p;
 }
 
 void SummariseSegments(const Launcher& launcher, const Problem& problem, Params& p) {
-  p.query_cells = launcher.Scratch<Span>(problem, "query_cells");
-  p.key_cells = launcher.Scratch<Span>(problem, "key_cells");
-  p.key_spans = launcher.Scratch<Span>(problem, "key_spans");
-  p.query_spans = launcher.Scratch<Span>(problem, "query_spans");
+  const auto spans = [&](const char* name, int64_t each) {
+    return launcher.Scratch<Span>(problem, name, problem.batch * each);
+  };
+  p.query_cells = spans("query_cells", CeilDiv(p.queries, kSegmentCell));
+  p.key_cells = spans("key_cells", CeilDiv(p.keys, kSegmentCell));
+  p.key_spans = spans("key_spans", p.queries);
+  p.query_spans = spans("query_spans", p.keys);
   const int64_t cells = problem.batch * (CeilDiv(p.queries, kSegmentCell) + CeilDiv(p.keys, kSegmentCell));
   launcher.Launch({"summaries", "summarise_segments"}, CeilDiv(cells, kSummaryWarps), 0, p);
   launcher.Launch({"summaries", "span_segments"}, CeilDiv(cells, kSummaryWarps), 0, p);
@@ -45,11 +58,12 @@ void SummariseSegments(const Launcher& launcher, const Problem& problem, Params&
 
 void SummariseMask(const Launcher& launcher, const Problem& problem, Params& p) {
   const int64_t rows = p.mask_strides.query ? p.queries : 1, columns = p.mask_strides.key ? p.keys : 1;
-  p.mask_cells = launcher.Scratch<unsigned char>(problem, "mask_cells");
   p.mask_cell_rows = CeilDiv(rows, kMaskCell);
   p.mask_cell_columns = CeilDiv(columns, kMaskCell);
   const int64_t planes = problem.mask_layout.elements / p.mask_strides.plane;
-  launcher.Launch({"summaries", "summarise_mask"}, planes * p.mask_cell_rows * p.mask_cell_columns, 0, p);
+  const int64_t cells = planes * p.mask_cell_rows * p.mask_cell_columns;
+  p.mask_cells = launcher.Scratch<unsigned char>(problem, "mask_cells", cells);
+  launcher.Launch({"summaries", "summarise_mask"}, cells, 0, p);
 }
 
 Params WithSummaries(const Launcher& launcher, const Problem& problem) {
@@ -73,12 +87,18 @@ Params MakeParams(const Launcher& launcher, const BackwardProblem& problem) {
   static_cast<OutputArrays&>(p) = problem;
   static_cast<CotangentArrays&>(p) = problem;
   static_cast<GradientArrays&>(p) = problem;
-  p.stat_lse = launcher.Scratch<float>(problem, "stat_lse");
-  p.stat_delta = launcher.Scratch<float>(problem, "stat_delta");
-  p.stat_max = launcher.Scratch<float>(problem, "stat_max");
-  p.stat_d_scale = launcher.Scratch<float>(problem, "stat_d_scale");
   p.padded_queries = CeilDiv(p.queries, kStatsPadding) * kStatsPadding;
+  const int64_t rows = problem.batch * problem.heads * p.padded_queries;
+  p.stat_lse = launcher.Scratch<float>(problem, "stat_lse", rows);
+  p.stat_delta = launcher.Scratch<float>(problem, "stat_delta", rows);
+  p.stat_max = launcher.Scratch<float>(problem, "stat_max", rows);
+  p.stat_d_scale = launcher.Scratch<float>(problem, "stat_d_scale", rows);
   return p;
+}
+
+Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t rows) {
+  return {launcher.Scratch<float>(problem, "split_outputs", rows * problem.value_size),
+          launcher.Scratch<float>(problem, "split_softmax", rows * 2)};
 }
 
 void PrepareRows(const Launcher& launcher, const Params& p, float* accumulator, int floats_per_row) {

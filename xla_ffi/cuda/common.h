@@ -10,6 +10,9 @@ namespace jaxflash::cuda {
 Params MakeParams(const Launcher& launcher, const ForwardProblem& problem);
 Params MakeParams(const Launcher& launcher, const BackwardProblem& problem);
 
+// The scratch in which splits keep so many rows until they are merged.
+Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t rows);
+
 // Writes the row statistics, and clears `floats_per_row` of `accumulator` for each padded row.
 void PrepareRows(const Launcher& launcher, const Params& params, float* accumulator = nullptr, int floats_per_row = 0);
 

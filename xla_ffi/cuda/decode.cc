@@ -31,8 +31,7 @@ void Merge(const Launcher& launcher, const ForwardProblem& problem, const Params
   int across = 32;
   while (across > 2 && (32 / across * 4 < splits.budget / p.batch || 2 * across >= problem.value_size)) across /= 2;
   const int64_t warps = problem.batch * p.queries * p.heads * CeilDiv(problem.value_size, 4 * across);
-  launcher.Launch({"decode", "merge_splits", /*starts_early=*/true}, CeilDiv(warps, sm80::kMergeWarps), 0, p, splits,
-                  across);
+  launcher.Launch({"decode", "merge_splits", /*starts_early=*/true}, CeilDiv(warps, kMergeWarps), 0, p, splits, across);
 }
 
 }  // namespace
@@ -41,16 +40,15 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);
   const sm80::Tiles tiles(launcher, "decode");
   const int64_t blocks_per_split = tiles.RowBlocks(p) * p.kv_heads;
-  const sm80::Splits splits{
+  sm80::Splits splits{
       .budget = Budget(launcher, p, blocks_per_split, tiles.wave),
       .most = static_cast<int>(launcher.Setting("max_splits")),
       .row_blocks = static_cast<int>(tiles.RowBlocks(p)),
-      .outputs = launcher.Scratch<float>(problem, "split_outputs"),
-      .softmax = launcher.Scratch<float>(problem, "split_softmax"),
   };
   // An entry whose share rounds down to nothing still takes one split. At least one entry is not among those.
   const int64_t count =
       splits.budget ? std::min<int64_t>(splits.budget + p.batch - 1, problem.batch * splits.most) : p.batch;
+  if (splits.budget) splits.partials = PartialRows(launcher, problem, count * p.queries * p.heads);
   launcher.Launch({"decode", "decode"}, count * blocks_per_split, tiles.shared_bytes, p, splits);
   if (splits.budget) Merge(launcher, problem, p, splits);
 }

@@ -1,5 +1,6 @@
 #include "cuda/launcher.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -77,9 +78,15 @@ std::string_view Launcher::Text(const std::string& name) const {
   return Attribute<std::string_view>(attributes_, name);
 }
 
-void* Launcher::Section(const Problem& problem, const std::string& name) const {
+void* Launcher::Section(const Problem& problem, const std::string& name, size_t needed) const {
   if (!attributes_.contains(name + "_at")) return nullptr;
-  return static_cast<char*>(problem.scratch) + Setting(name + "_at") * problem.batch * problem.kv_heads;
+  const size_t units = problem.batch * problem.kv_heads, begin = Setting(name + "_at") * units;
+  const size_t end = std::min(Setting(name + "_until") * units, problem.scratch_bytes);
+  if (begin + needed > end) {
+    throw std::invalid_argument("the scratch for " + name + " must hold " + std::to_string(needed) +
+                                " bytes, but holds " + std::to_string(end - std::min(begin, end)));
+  }
+  return static_cast<char*>(problem.scratch) + begin;
 }
 
 void Launcher::Zero(void* memory, size_t bytes) const {

@@ -41,10 +41,10 @@ class Launcher {
   std::string_view Text(const std::string& name) const;
   int multiprocessors() const { return multiprocessors_; }
 
-  // A named section of the scratch, or null if the call has none of that name.
+  // A named section of the scratch, or null if the call has none of that name. Throws unless it holds `count` of T.
   template <typename T>
-  T* Scratch(const Problem& problem, const std::string& name) const {
-    return static_cast<T*>(Section(problem, name));
+  T* Scratch(const Problem& problem, const std::string& name, int64_t count) const {
+    return static_cast<T*>(Section(problem, name, count * sizeof(T)));
   }
 
   void Zero(void* memory, size_t bytes) const;
@@ -57,7 +57,7 @@ class Launcher {
   }
 
  private:
-  void* Section(const Problem& problem, const std::string& name) const;
+  void* Section(const Problem& problem, const std::string& name, size_t needed) const;
   Function Loaded(const std::string& role, const std::string& name) const;
   void LaunchWith(const Kernel& kernel, int64_t blocks, int shared_bytes, void** arguments) const;
   CUmodule Module(const std::string& role) const;

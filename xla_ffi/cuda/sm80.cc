@@ -35,8 +35,9 @@ void KeyGradient(const Launcher& launcher, const BackwardProblem& problem, const
   sums.planes = problem.reproducible ? sums.splits : 1;
   sums.padded_keys = CeilDiv(p.keys, kStatsPadding) * kStatsPadding;
   const auto cleared = [&](const char* name, const char* width) {
-    float* sum = sums.splits > 1 ? launcher.Scratch<float>(problem, name) : nullptr;
-    if (sum) launcher.Zero(sum, sums.planes * pairs * sums.padded_keys * launcher.Setting(width) * sizeof(float));
+    const int64_t count = sums.planes * pairs * sums.padded_keys * launcher.Setting(width);
+    float* sum = sums.splits > 1 ? launcher.Scratch<float>(problem, name, count) : nullptr;
+    if (sum) launcher.Zero(sum, count * sizeof(float));
     return sum;
   };
   sums.key = cleared("key_sum", "head_width");
@@ -63,8 +64,9 @@ void ForwardSm80(const Launcher& launcher, const ForwardProblem& problem) {
 
 void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);
-  float* query_sum = launcher.Scratch<float>(problem, "query_sum");
-  PrepareRows(launcher, p, query_sum, query_sum ? launcher.Setting("head_width") : 0);
+  const int64_t width = launcher.HasProgram("key_gradient") ? launcher.Setting("head_width") : 0;
+  float* query_sum = launcher.Scratch<float>(problem, "query_sum", problem.batch * p.heads * p.padded_queries * width);
+  PrepareRows(launcher, p, query_sum, query_sum ? width : 0);
   if (launcher.HasProgram("key_gradient")) KeyGradient(launcher, problem, p, query_sum);
   if (launcher.HasProgram("query_gradient")) LaunchOverQueries(launcher, {"query_gradient", "query_gradient"}, p);
   if (launcher.HasProgram("bias_gradient")) BiasGradientSm80(launcher, problem, p);

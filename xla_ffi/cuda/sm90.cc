@@ -18,9 +18,6 @@ Divisor DivisorOf(int64_t value) {
 Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Problem& problem, int64_t parts,
                     int64_t tiles) {
   const int64_t batch = problem.batch;
-  int* const claimed = launcher.Scratch<int>(problem, role + "_claimed");
-  int* const sorted = launcher.Scratch<int>(problem, role + "_sorted");
-  if (claimed && !sorted) launcher.Zero(claimed, sizeof(int));
   const bool paired = launcher.Setting(role + "_paired"), batch_inner = launcher.Setting(role + "_batch_inner");
   const int64_t units = batch * parts, unit_jobs = paired ? CeilDiv(tiles, 2) : tiles;
   if (units * unit_jobs > std::numeric_limits<int32_t>::max() / 2) throw std::invalid_argument("too many tiles");
@@ -28,6 +25,9 @@ Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Pro
   // The scratch has room for so many shared jobs of each unit.
   const int64_t shared = std::min(launcher.Setting(role + "_shared_jobs"), units * launcher.Setting(role + "_room"));
   const int64_t jobs = units * unit_jobs, shares = launcher.Setting(role + "_shares");
+  int* const claimed = launcher.Scratch<int>(problem, role + "_claimed", 1);
+  int* const sorted = launcher.Scratch<int>(problem, role + "_sorted", jobs);
+  if (claimed && !sorted) launcher.Zero(claimed, sizeof(int));
   return {.jobs = int(jobs),
           .tiles = int(tiles),
           .sections = int(sections),
@@ -57,13 +57,23 @@ void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Para
   launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kMaxSharedBytes, params, plan);
 }
 
+// A plan with its queries, and how they make the rows of a warpgroup.
+QueryMajor PlanRows(const Problem& problem, int packed_heads) {
+  QueryMajor plan{};
+  plan.packed_heads = packed_heads;
+  plan.warpgroup_tokens = 64 / packed_heads;
+  plan.row_to_token = CeilDiv(1 << 16, packed_heads);
+  plan.group = DivisorOf(problem.heads / problem.kv_heads);
+  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), plan.warpgroup_tokens, packed_heads);
+  return plan;
+}
+
 // Launches the forward or the dQ kernel over `queries` queries.
 void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Problem& problem, const Params& params,
                       int64_t queries, void* result, int64_t result_size) {
   const auto setting = [&](const char* name) { return launcher.Setting(kernel.role + name); };
   const int heads = setting("_packed_heads"), tokens = 64 / heads, consumers = setting("_consumers");
-  QueryMajor plan{};
-  plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), tokens, heads);
+  QueryMajor plan = PlanRows(problem, heads);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), setting("_tile"));
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), setting("_tile"));
   if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, 64 * consumers);
@@ -75,15 +85,10 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
     plan.result = TokenMap({result, problem.batch, problem.queries, problem.heads, result_size, false}, tokens, heads);
   plan.schedule =
       ScheduleOf(launcher, kernel.role, problem, problem.heads / heads, CeilDiv(queries, consumers * tokens));
-  plan.packed_heads = heads;
-  plan.row_to_token = CeilDiv(1 << 16, heads);
-  plan.group = DivisorOf(params.group);
-  plan.warpgroup_tokens = tokens;
-  plan.fp8_values = launcher.Scratch<void>(problem, "fp8_values");
-  if (plan.fp8_values) {
-    const int64_t tiles = problem.batch * problem.kv_heads * CeilDiv(problem.keys, kFp8Keys);
-    launcher.Launch({kernel.role, "transpose_values"}, tiles, 0, params, plan);
-  }
+  const int64_t fp8_tiles = problem.batch * problem.kv_heads * CeilDiv(problem.keys, kFp8Keys);
+  const int64_t fp8_tile_bytes = (CeilDiv(problem.value_size, 16) * 16 + 2 * sizeof(float)) * kFp8Keys;  // Fp8Values
+  plan.fp8_values = launcher.Scratch<char>(problem, "fp8_values", fp8_tiles * fp8_tile_bytes);
+  if (plan.fp8_values) launcher.Launch({kernel.role, "transpose_values"}, fp8_tiles, 0, params, plan);
   LaunchPersistent(launcher, kernel, params, plan);
 }
 
@@ -106,8 +111,9 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   plan.slots = problem.reproducible ? plan.schedule.shares.value : 1;
 
   const int64_t shared_tiles = int64_t{plan.schedule.jobs - plan.schedule.whole_jobs} << plan.schedule.paired;
-  plan.key_sums = launcher.Scratch<float>(problem, "key_sums");
-  if (shared_tiles) launcher.Zero(plan.key_sums, shared_tiles * setting("_tile_sums_bytes"));
+  const int64_t sums_bytes = shared_tiles * setting("_tile_sums_bytes");
+  plan.key_sums = launcher.Scratch<float>(problem, "key_sums", sums_bytes / sizeof(float));
+  if (shared_tiles) launcher.Zero(plan.key_sums, sums_bytes);
   LaunchPersistent(launcher, {role, "backward_keys"}, params, plan);
   if (shared_tiles) launcher.Launch({role, "finish_keys"}, 2 * shared_tiles * keys / 64, 0, params, plan);
 }
@@ -130,7 +136,8 @@ void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, c
   // The scratch has room for so many tiles of each unit.
   const int64_t room = launcher.Setting("bias_room") * problem.batch * problem.kv_heads / plan.tiles;
   plan.shares = std::max<int64_t>(std::min({launcher.Setting("bias_shares"), room, int64_t{plan.sharers}}), 1);
-  plan.sums = launcher.Scratch<float>(problem, "bias_sums");
+  const int64_t shared_tiles = plan.shares > 1 ? plan.shares * plan.tiles : 0;
+  plan.sums = launcher.Scratch<float>(problem, "bias_sums", shared_tiles * kBiasQueries * keys);
   const int64_t blocks = std::min(plan.tiles * plan.shares, launcher.multiprocessors());
   launcher.Launch({"bias", "backward_bias"}, blocks, kMaxSharedBytes, params, plan);
   if (plan.shares > 1) launcher.Launch({"bias", "join_shares"}, plan.tiles * keys / 8, 0, params, plan);
@@ -147,8 +154,8 @@ void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const 
   band.runs = launcher.Setting("band_runs");
   band.run_steps = CeilDiv(problem.queries, tokens) / band.runs;
   band.longer_runs = CeilDiv(problem.queries, tokens) % band.runs;
-  band.seams = launcher.Scratch<float>(problem, "seams");
   const int64_t blocks = problem.batch * problem.kv_heads * band.runs;
+  band.seams = launcher.Scratch<float>(problem, "seams", blocks * (4 * (keys - tokens) * 64 + kBandRows));  // RunSums
   launcher.Launch({"band", "backward_band"}, blocks, kMaxSharedBytes, params, band);
   if (band.runs > 1 || params.d_sinks) launcher.Launch({"band", "join_runs"}, blocks, 0, params, band);
 }
@@ -162,6 +169,23 @@ void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
                    problem.out, problem.value_size);
 }
 
+void RunTasksSm90(const Launcher& launcher, const std::string& role, const Problem& problem, const Params& params,
+                  const Tasks& tasks, int64_t most_jobs) {
+  QueryMajor plan = PlanRows(problem, launcher.Setting(role + "_packed_heads"));
+  if (problem.page_table) {
+    const int box = launcher.Setting(role + "_box_keys");
+    plan.key = PoolMap(problem, problem.key, 0, problem.head_size, problem.head_size, box);
+    plan.value = PoolMap(problem, problem.value, problem.pool.side, problem.value_size, problem.value_row_size, box);
+  } else {
+    plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), tasks.tile_keys);
+    plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), tasks.tile_keys);
+  }
+  plan.schedule.inner_units = DivisorOf(problem.heads / plan.packed_heads);
+  plan.tasks = tasks;
+  launcher.Launch({role, "forward", /*starts_early=*/true}, std::min<int64_t>(most_jobs, launcher.multiprocessors()),
+                  kMaxSharedBytes, params, plan);
+}
+
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
   Params params = MakeParams(launcher, problem);
   if (launcher.HasProgram("band")) return LaunchBand(launcher, problem, params);
@@ -169,9 +193,10 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     params.stat_lse = static_cast<float*>(problem.d_query);
     params.stat_delta = params.stat_lse + problem.batch * problem.heads * params.padded_queries;
   }
-  float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums");
-  if (launcher.Setting("prepares_rows"))
-    PrepareRows(launcher, params, d_query_sums, CeilDiv(problem.head_size, 64) * 64);
+  const int64_t rows = problem.batch * problem.heads * params.padded_queries,
+                width = CeilDiv(problem.head_size, 64) * 64;
+  float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums", rows * width);
+  if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, width);
   if (launcher.HasProgram("bias")) {
     LaunchBiasMajor(launcher, problem, params);
   } else if (params.d_bias && problem.reproducible) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <limits>
 
 #include "cuda/driver.h"
 
@@ -41,6 +42,15 @@ TensorMap TokenMap(const TokenArray& array, int box_tokens, int box_heads) {
   }
   return Encode(array.data, {array.size, array.heads, kCutAxis, array.batch * array.tokens + 1, kCutAxis + 1},
                 {head_bytes, row_bytes, row_bytes, (int64_t{1} << 34) - row_bytes}, box);
+}
+
+// The same trick cuts off each box: of the keys from a row on, n are read at (n, 2^30 - n, row, 2^30).
+TensorMap PoolMap(const Problem& p, const void* data, int64_t first_row, int64_t size, int64_t row_size, int box_keys) {
+  const int64_t row_bytes = row_size * kElementBytes, slot_bytes = p.pool.slot * row_bytes;
+  return Encode(static_cast<const char*>(data) + first_row * row_bytes,
+                {size, box_keys + 1, kCutAxis, std::numeric_limits<int32_t>::max(), kCutAxis + 1},
+                {slot_bytes, slot_bytes, row_bytes, (int64_t{1} << 34) - slot_bytes},
+                {kSlabColumns, 1, box_keys, 1, 1});
 }
 
 TensorMap BiasMap(const Problem& p, const void* data, int box_queries) {

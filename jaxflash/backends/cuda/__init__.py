@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
-from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm90
+from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm90, tasks
 from jaxflash.backends.cuda.sm90 import fp8
-from jaxflash.backends.protocol import BASICS
+from jaxflash.backends.protocol import BASICS, SERVING
+from jaxflash.core import paging
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
-SERVES = BASICS | fp8.SCALES | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "page_table", "d_bias"}
-SERVES |= {"left_sides", "right_sides", "wants_max_logit"}
+SERVES = BASICS | SERVING | fp8.SCALES | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "d_bias"}
+SERVES |= {"left_sides", "right_sides", "wants_max_logit", "latent", "batch_invariant"}
 
-# Kernels move rows in 16-byte pieces. Other head sizes are padded with a copy.
-_PIECE_BYTES = 16
+# Kernels move rows in pieces of so many numbers. Other head sizes are padded with a copy.
+_HEAD_ALIGNMENT = 8
+_FP8_HEAD_ALIGNMENT = 16
+_MAX_LATENT_SIZE = 256
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -30,8 +33,13 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
         return f"jaxflash was built without its CUDA handlers ({error})"
     if architecture < device.OLDEST_ARCHITECTURE:
         return f"the CUDA kernels need an Ampere (sm_80) or newer GPU, and this is sm_{architecture}"
-    if operands.key.dtype.itemsize == 1 and not _has_fp8_products(spec, operands, architecture):
-        return "it has no kernel for these 8-bit arrays"
+    if operands.query.dtype.itemsize == 1 and not _has_fp8_products(spec, operands, architecture):
+        return "it has no kernel with fp8 products for this call"
+    sizes = operands.query.shape[-1], paging.as_tokens(spec, operands).value.shape[-1]
+    if spec.latent and max(sizes) > _MAX_LATENT_SIZE:
+        return f"the head size is {max(sizes)}, and the CUDA kernels take at most {_MAX_LATENT_SIZE}"
+    if spec.pool is not None and any(size % _HEAD_ALIGNMENT for size in sizes):
+        return f"the pool is read in place, which needs head sizes that are multiples of {_HEAD_ALIGNMENT}, not {sizes}"
     for name, row in OPERANDS.items():
         arrays = jax.tree.leaves(getattr(operands, name)) if row.broadcasts else []
         if any(_batch_runs(array, operands.query) > common.MAX_BATCH_AXES for array in arrays):
@@ -42,16 +50,17 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
-    operands = _map_heads(_aligned_shape, operands)
+    operands = _map_heads(_aligned_shape, paging.as_tokens(spec, operands))
     return family(spec, operands, device.architecture()).kernel(spec, operands)
 
 
 def forward(spec: Spec, operands: Operands) -> Outputs:
     _register()
     architecture, aligned = device.architecture(), _map_heads(_align, operands)
-    launch = family(spec, aligned, architecture).forward(spec, aligned, architecture)
+    shapes = paging.as_tokens(spec, aligned)
+    launch = family(spec, shapes, architecture).forward(spec, shapes, architecture)
     outputs = ffi.forward(launch.target, spec, aligned, **launch.attributes())
-    return outputs._replace(out=_trim(outputs.out, operands.value))
+    return outputs._replace(out=_trim(outputs.out, paging.as_tokens(spec, operands).value))
 
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
@@ -69,12 +78,11 @@ def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool 
     """The module whose `kernel`, `forward` and `backward` describe the launches for this call."""
     if _has_fp8_products(spec, operands, architecture):
         return fp8
+    if not is_backward and tasks.serves(spec, operands, architecture):
+        return tasks
     if decode.serves(spec, operands) and not is_backward:
         return decode
-    is_portable = (
-        spec.implementation == "cuda_sm80" or spec.page_size is not None or operands.query.dtype == jnp.float32
-    )
-    return sm90 if architecture == device.HOPPER and not is_portable else sm80
+    return sm90 if sm90.serves(spec, operands, architecture) and spec.page_size is None else sm80
 
 
 def _has_fp8_products(spec: Spec, operands: Operands, architecture: int) -> bool:
@@ -94,16 +102,18 @@ def _batch_runs(array: ArrayOrShape, query: ArrayOrShape) -> int:
 
 
 def _map_heads(function: ArrayOrShape, operands: Operands) -> Operands:
-    return operands._replace(query=function(operands.query), key=function(operands.key), value=function(operands.value))
+    multiple = _FP8_HEAD_ALIGNMENT if operands.query.dtype.itemsize == 1 else _HEAD_ALIGNMENT
+    return operands._replace(
+        **{name: function(getattr(operands, name), multiple) for name in ("query", "key", "value")}
+    )
 
 
-def _aligned_shape(array: ArrayOrShape) -> jax.ShapeDtypeStruct:
-    size = common.round_up(array.shape[-1], _PIECE_BYTES // min(array.dtype.itemsize, 2))
-    return jax.ShapeDtypeStruct((*array.shape[:-1], size), array.dtype)
+def _aligned_shape(array: ArrayOrShape, multiple: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*array.shape[:-1], common.round_up(array.shape[-1], multiple)), array.dtype)
 
 
-def _align(array: jax.Array) -> jax.Array:
-    padding = _aligned_shape(array).shape[-1] - array.shape[-1]
+def _align(array: jax.Array, multiple: int = _HEAD_ALIGNMENT) -> jax.Array:
+    padding = -array.shape[-1] % multiple
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)]) if padding else array
 
 

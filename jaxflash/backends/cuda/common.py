@@ -7,6 +7,7 @@ import numpy as np
 from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
+from jaxflash.core import paging
 from jaxflash.core.spec import Operands, Spec, Wanted
 
 MAX_BATCH_AXES = headers.constant("kMaxBatchAxes")
@@ -15,8 +16,12 @@ _MASK_CELL = headers.constant("kMaskCell")
 _STATS_PADDING = headers.constant("kStatsPadding")
 _SPAN_BYTES = headers.constant("kSpanBytes")
 
-_PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout")
-_TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"}
+_PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout", "kHasDrafts")
+_TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"} | {
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int8": "i8",
+}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -41,9 +46,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, operands: Operands) -> "Sizes":
         *batch, queries, heads, head_size = operands.query.shape
-        keys, kv_heads, value_size = operands.value.shape[-3:]
-        if operands.page_table is not None and spec.page_size is not None:
-            keys = operands.page_table.shape[-1] * spec.page_size
+        keys, (kv_heads, value_size) = paging.capacity(spec, operands), operands.value.shape[-2:]
         return cls(int(np.prod(batch)), queries, keys, kv_heads, heads // kv_heads, head_size, value_size)
 
     @property
@@ -70,6 +73,7 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     """The options that are compiled in. Sinks and static windows are cheap enough to read at run time."""
     return {
         "Element": _TYPE_NAMES[operands.query.dtype.name],
+        "KeyElement": _TYPE_NAMES[operands.key.dtype.name],
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
         "kHeadSize": operands.query.shape[-1],
         "kValueSize": operands.value.shape[-1],
@@ -83,8 +87,15 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kHasAlibi": operands.alibi_slopes is not None,
         "kHasMask": operands.mask is not None,
         "kMaskByKey": operands.mask is not None and operands.mask.shape[-3:-1] == (1, 1),
-        "kHasSegments": operands.query_segments is not None,
+        "kHasSegments": operands.query_segments is not None or operands.token_spans is not None,
         "kHasDropout": operands.dropout_seeds is not None,
+        "kHasDrafts": operands.draft_mask is not None or operands.query_positions is not None,
+        "kBatchInvariant": spec.batch_invariant,
+        "kPaged": spec.page_size is not None,
+        "kPageSize": spec.page_size or 1,
+        "kKeyRowScales": operands.key_row_scales is not None,
+        "kValueRowScales": operands.value_row_scales is not None,
+        "kTasks": False,
     }
 
 
@@ -93,9 +104,15 @@ def per_score_options(chosen: dict[str, Constant]) -> int:
     return sum(bool(chosen[name]) for name in _PER_SCORE_OPTIONS) + (not chosen["kPlainScale"])
 
 
-def _share_of_entry(spec: Spec, sizes: Sizes, size: int) -> int:
+def share_of_entry(spec: Spec, sizes: Sizes, size: int) -> int:
     """Scratch comes by KV head. This much of it adds up to `size` for a batch entry, however the heads are split."""
     return ceil_div(size, ceil_div(sizes.kv_heads, spec.devices))
+
+
+def add_partials(launch: Launch, sizes: Sizes, rows: int) -> None:
+    """Makes room for so many rows of splits, for each batch entry and KV head. Kernels that run in turn share it."""
+    for name, floats in {"split_outputs": sizes.value_size, "split_softmax": 2}.items():
+        launch.scratch[name] = max(launch.scratch.get(name, 0), rows * floats * 4)
 
 
 def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
@@ -107,14 +124,14 @@ def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Lau
             "key_cells": ceil_div(sizes.keys, _SEGMENT_CELL),
             "key_spans": sizes.queries,
         }
-        launch.scratch |= {name: _share_of_entry(spec, sizes, count * _SPAN_BYTES) for name, count in spans.items()}
+        launch.scratch |= {name: share_of_entry(spec, sizes, count * _SPAN_BYTES) for name, count in spans.items()}
     if operands.mask is not None:
         heads, rows, columns = operands.mask.shape[-3:]
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
         launch.scratch["mask_cells"] = min(heads, sizes.group) * cells
     if launch.scratch:
         launch.programs["summaries"] = Program.of(
-            "common/summaries.cu", architecture, {"kHasLengths": False, "kHasTracedWindow": False}
+            "common/summaries.cu", architecture, {"kHasLengths": False, "kHasTracedWindow": False, "kHasDrafts": False}
         )
     return launch
 
@@ -123,7 +140,7 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     """A launch that also has the row statistics, and the passes that write and sum them."""
     launch, sizes = start(target, architecture, spec, operands), Sizes.of(spec, operands)
     if operands.query_segments is not None:
-        launch.scratch["query_spans"] = _share_of_entry(spec, sizes, sizes.keys * _SPAN_BYTES)
+        launch.scratch["query_spans"] = share_of_entry(spec, sizes, sizes.keys * _SPAN_BYTES)
     has_max = not has_factored_scores(spec, operands)
     stats = {"stat_lse": True, "stat_delta": True, "stat_max": has_max, "stat_d_scale": wanted.scale}
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}

@@ -7,7 +7,7 @@ from jaxflash.core.spec import Operands, Spec
 MAX_QUERIES = 16
 
 _MIN_TILES = 2  # of keys, in one split
-_MAX_SPLIT_BATCH = 256  # every block looks at every entry's length, which has to stay cheap
+MAX_SPLIT_BATCH = 256  # every block looks at every entry's length, which has to stay cheap
 _UNSPLIT_TILES = 6  # so few take less time than a second kernel
 _LEAST_ROOM = 4  # splits for each batch entry, with which the handler can fill its last wave
 
@@ -38,13 +38,10 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     # The handler knows the device and its share of the call, and may split less than there is room for.
     blocks = common.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * common.ceil_div(rows, tiles.queries)
     room = min(max(common.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), _LEAST_ROOM), most)
-    if sizes.batch > _MAX_SPLIT_BATCH * spec.devices:
+    if sizes.batch > MAX_SPLIT_BATCH * spec.devices:
         room = 1
-    launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": _MAX_SPLIT_BATCH}
+    launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": MAX_SPLIT_BATCH}
     if room > 1:
         # Rounding up to one split may give an entry one more than its share.
-        launch.scratch |= {
-            "split_outputs": (room + 1) * rows * sizes.value_size * 4,
-            "split_softmax": (room + 1) * rows * 8,
-        }
+        common.add_partials(launch, sizes, (room + 1) * rows)
     return launch

@@ -33,7 +33,7 @@ class Launch:
         integers = {"architecture": self.architecture, **self.settings}
         end = 0
         for name, size in self.scratch.items():
-            integers[f"{name}_at"] = end
+            integers |= {f"{name}_at": end, f"{name}_until": end + size}
             end += -(-size // _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT
 
         attributes: dict[str, Any] = {**self.ffi_options, "scratch_bytes": end, "roles": " ".join(self.programs)}

@@ -122,22 +122,33 @@ def add_kernel(
     operands: Operands,
     extra: Mapping[str, Constant] | None = None,
     max_queries: int = MAX_ROWS,
+    role: str | None = None,
+    source: str | None = None,
 ) -> Tiles:
-    """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit."""
+    """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit.
+
+    `kernel` names the table of tiles, and also the role and the source unless those are given.
+    """
     constants = common.constants(spec, operands) | number_constants(spec, operands)
     own_parts, own_widths = parts(spec, operands), widths(operands)
-    is_plain = not common.per_score_options(constants)
+    has_row_scales = constants["kKeyRowScales"] or constants["kValueRowScales"]
+    is_plain = not common.per_score_options(constants) and not (has_row_scales and max_queries > 64)
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
     def shared_bytes(tiles: Tiles) -> int:
+        if operands.key.dtype.itemsize == 1:  # which stay so in shared memory
+            return 2 * own_parts * own_widths[0] * tiles.queries + tiles.stages * tiles.keys * sum(own_widths)
         return _shared_bytes(kernel, tiles, own_parts, own_widths, not constants["kFactoredScores"])
 
     def resident(tiles: Tiles) -> int:
         return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
 
+    table = TILES[kernel]
+    if spec.batch_invariant and kernel in ("forward", "decode"):  # the bits follow the tiles of keys
+        table = [tiles._replace(keys=32 if own_parts * max(own_widths) <= 256 else 16) for tiles in table]
     suitable = [
         tiles
-        for tiles in TILES[kernel]
+        for tiles in table
         if max(own_widths) <= tiles.width and own_parts <= tiles.parts and (is_plain or not tiles.plain)
         if tiles.queries <= max_queries and resident(tiles) >= tiles.resident
     ]
@@ -148,8 +159,6 @@ def add_kernel(
         )
     tiles = suitable[0]
     constants |= {
-        "kPaged": spec.page_size is not None,
-        "kPageSize": spec.page_size or 1,
         "kWarps": tiles.warps,
         "kQueries": tiles.queries,
         "kKeys": tiles.keys,
@@ -161,10 +170,10 @@ def add_kernel(
         "kQueriesAtOnce": 32 if is_plain and own_parts == 1 else 16,
         **(extra or {}),
     }
-    launch.programs[kernel] = Program.of(f"sm80/{kernel}.cu", launch.architecture, constants)
+    launch.programs[role or kernel] = Program.of(f"sm80/{source or kernel}.cu", launch.architecture, constants)
     tiles = tiles._replace(resident=resident(tiles))
     settings = {"queries": tiles.queries, "keys": tiles.keys, "resident": tiles.resident, "shared": shared_bytes(tiles)}
-    launch.settings |= {f"{kernel}_{name}": value for name, value in settings.items()}
+    launch.settings |= {f"{role or kernel}_{name}": value for name, value in settings.items()}
     return tiles
 
 

@@ -27,17 +27,19 @@ def card_with(shared_kb):
     """
     add_kernel, reached = sm80_tiles.add_kernel, set()
 
-    def add_as_older(launch, kernel, *arguments, **options):
+    def add_as_older(launch, kernel, spec, *arguments, **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sm80_tiles._SHARED_KB, launch.architecture, shared_kb)
-            tiles = add_kernel(launch, kernel, *arguments, **options)
-        rows = [row._replace(resident=tiles.resident) for row in sm80_tiles.TILES[kernel]]
-        reached.add((kernel, rows.index(tiles)))
+            tiles = add_kernel(launch, kernel, spec, *arguments, **options)
+        if not spec.batch_invariant:  # which has its own tiles of keys
+            rows = [row._replace(resident=tiles.resident) for row in sm80_tiles.TILES[kernel]]
+            reached.add((kernel, rows.index(tiles)))
         if shared_kb in OLDER_CARDS_KB:
             # A generated header takes the place of the file of its name, and is part of the caches' keys.
-            program = launch.programs[kernel]
+            role = options.get("role", kernel)
+            program = launch.programs[role]
             headers = (*program.generated_headers, header_before_hopper())
-            launch.programs[kernel] = dataclasses.replace(program, generated_headers=headers)
+            launch.programs[role] = dataclasses.replace(program, generated_headers=headers)
         return tiles
 
     with pytest.MonkeyPatch.context() as patch:

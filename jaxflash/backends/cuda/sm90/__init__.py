@@ -1,6 +1,6 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
-from jaxflash.backends.cuda import common, sm80
+from jaxflash.backends.cuda import common, device, sm80
 from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
@@ -11,6 +11,11 @@ from jaxflash.core.spec import Operands, Spec, Wanted
 
 _MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of other warpgroups
 _ADDER_REGISTERS = 64
+
+
+def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
+    has_16_bits = operands.query.dtype.itemsize == operands.key.dtype.itemsize == 2
+    return architecture == device.HOPPER and spec.implementation != "cuda_sm80" and has_16_bits
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
@@ -103,7 +108,7 @@ def add_query_major(
         spec,
         operands,
         (chosen.band_keys, chosen.band_keys // 2) if chosen.band_keys else (chosen.keys, *widths),
-        **_pipeline(chosen),
+        **pipeline(chosen),
         **constants,
         kKeyTile=chosen.keys,
         kBiasStages=traits.stages_bias * chosen.bias_stages,
@@ -120,7 +125,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         spec,
         operands,
         (chosen.queries,),
-        **_pipeline(chosen, has_adder=chosen.sums_queries),
+        **pipeline(chosen, has_adder=chosen.sums_queries),
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
@@ -139,7 +144,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         launch.scratch["key_sums"] = ordered.room * (1 + ordered.paired) * tile_sums_bytes
 
 
-def _pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str, Constant]:
+def pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str, Constant]:
     return {
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,

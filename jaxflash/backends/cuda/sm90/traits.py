@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     has_mask: bool
     has_dropout: bool
     has_softcap: bool
+    has_drafts: bool
     factored: bool  # see `common.has_factored_scores`
     options: int  # how many of those that act on single scores, and so take registers from the products
     one_light_option: bool  # whether there is just one, and it takes few
@@ -62,10 +63,11 @@ class Traits(NamedTuple):
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,
-            has_segments=operands.query_segments is not None,
+            has_segments=bool(chosen["kHasSegments"]),
             has_mask=operands.mask is not None,
             has_dropout=has_dropout,
             has_softcap=spec.softcap is not None,
+            has_drafts=bool(chosen["kHasDrafts"]),
             factored=common.has_factored_scores(spec, operands),
             options=options,
             one_light_option=options == 1 and not is_heavy and not (chosen["kHasMask"] and chosen["kHasLengths"]),
@@ -84,7 +86,7 @@ class Traits(NamedTuple):
     @property
     def nearly_plain(self) -> bool:
         """Whether its one option is a softcap, ALiBi or dropout on factored scores, which the plain tiles can hold."""
-        return self.options == 1 and self.factored and not self.has_mask
+        return self.options == 1 and self.factored and not (self.has_mask or self.has_drafts)
 
     @property
     def tokens(self) -> int:

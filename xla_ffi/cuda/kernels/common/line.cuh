@@ -86,7 +86,8 @@ struct Line {
   // Whether all of N columns from `first` are visible, the boolean mask aside.
   template <int N>
   DEVICE bool sees_all(int first) const {
-    return reach.span.begin <= first && first + N <= reach.span.end && !(kHasSegments && reach.holes);
+    return reach.span.begin <= first && first + N <= reach.span.end && !(kHasSegments && reach.holes) &&
+           !(kHasDrafts && first + N > reach.draft.keys.begin);
   }
 
   // Which of N columns from `first` are visible. The boolean mask is read only if `mixed`. The whole warp calls this.
@@ -98,6 +99,10 @@ struct Line {
         const int *ids = segment_ids<kOther<kSide>>(p, entry), own = segment_ids<kSide>(p, entry)[token];
         bits.keep_if([&](int column) { return ids[inside(p, first + column)] == own; });
       }
+    }
+    if constexpr (kHasDrafts) {
+      if (first + N > reach.draft.keys.begin)
+        bits.keep_if([&](int column) { return reach.draft.shows(p, first + column); });
     }
     if constexpr (kHasMask) {
       const auto shows = [&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; };
@@ -136,7 +141,8 @@ struct Line {
     } else if constexpr (!kFactoredScores) {
       score.value = kHasBias ? fmaf(dot, scale, bias) : __fmul_rn(dot, scale);
     }
-    if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, fabsf(float(reach.center - column)), score.value);
+    const int position = kHasDrafts && kHasAlibi ? reach.draft.position(p, column) : column;
+    if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, fabsf(float(reach.center - position)), score.value);
     return score;
   }
 

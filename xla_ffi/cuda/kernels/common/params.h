@@ -10,6 +10,7 @@ inline constexpr int kMaxBatchAxes = 6;    // of a bias or mask, once neighbours
 inline constexpr int kSegmentCell = 32;    // tokens whose least and greatest segment id are kept together
 inline constexpr int kMaskCell = 64;       // side of the squares that a mask is summarised in
 inline constexpr int kSummaryWarps = 4;    // in a block of the kernels that write those
+inline constexpr int kMergeWarps = 4;      // in a block of the kernels that merge splits
 inline constexpr int kStatsPadding = 128;  // row statistics are padded to a multiple of this many queries
 
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
@@ -27,6 +28,18 @@ struct alignas(8) Span {
 inline constexpr int kSpanBytes = 8;
 static_assert(sizeof(Span) == kSpanBytes);
 
+// As PoolLayout in xla_ffi/problem.h. The API keeps a pool under 2^31 rows.
+struct PoolStrides {
+  int layers, pages;
+  unsigned layer, page, slot, head, side;
+};
+
+// Rows of attention over a share of their keys: see common/splits.cuh.
+struct Partials {
+  float* outputs;  // [rows, value size], not yet normalised
+  float* softmax;  // [rows, 2]: the pivot and the sum
+};
+
 struct Params : OperandArrays,
                 StaticOptions,
                 OutputArrays,
@@ -37,7 +50,10 @@ struct Params : OperandArrays,
   int batch, queries, keys, heads, kv_heads, group;
   int offset_per_query;
   float inverse_softcap;
-  int pages;
+  PoolStrides pool;
+  int sequences;       // rows of the page table, for each batch entry
+  int value_row_size;  // more than the value size where values are the first columns of keys
+  int draft_width;
 
   // Written by common/summaries.cu.
   Span *query_cells, *key_cells;  // [batch, cells]: the ids in a cell are in [begin, end], both included

@@ -1,7 +1,7 @@
 // Which keys a query can see, and which queries can see a key: windows, lengths, offsets and segments as one range.
 #pragma once
 
-#include "common/params.h"
+#include "common/drafts.cuh"
 #include "config.h"
 #include "ptx/numbers.cuh"
 
@@ -59,7 +59,17 @@ struct Reach {
   Span span;   // {0, 0} if nothing
   int center;  // the column at distance zero
   bool holes;  // whether segment ids hide columns inside the span
+  Draft draft;
 };
+
+// That of a query which lies at key `place` of a sequence with `length` keys. Calls with drafts are causal.
+DEVICE Reach reach_among_drafts(const Params& p, int batch, int token, int length, int place, int left) {
+  if (length == 0) return {};
+  const int center = p.query_positions ? p.query_positions[i64(batch) * p.queries + token] : place;
+  const Draft draft = Draft::of(p, batch, token, length, center - left);
+  const Span span{max(0, min(center - left, draft.keys.begin)), draft.mask ? length : min(length, place + 1)};
+  return {span.begin < span.end ? span : Span{}, center, false, draft};
+}
 
 template <Side kSide, bool kSegments>
 DEVICE Reach reach_of(const Params& p, int batch, int token) {
@@ -78,6 +88,7 @@ DEVICE Reach reach_of(const Params& p, int batch, int token) {
       offset_at(p, kSegments && p.offset_per_query ? i64(batch) * p.queries + (kQuery ? token : span.begin) : batch);
   const int center = (is_present ? token : 0) + (kQuery ? offset : -offset);
   const Window window = window_of<kSide>(p, batch);
+  if constexpr (kSegments && kHasDrafts) return reach_among_drafts(p, batch, token, span.end, center, window.before);
   span.begin = max(span.begin, center - window.before);
   span.end = min(span.end, center + window.after + 1);
   return {is_present & (span.begin < span.end) ? span : Span{}, center, holes};
@@ -103,6 +114,13 @@ DEVICE Span reach_of_tile(const Params& p, int batch, int first, int count) {
   }
   const int end = __reduce_max_sync(kAllLanes, all.end);
   return {min(__reduce_min_sync(kAllLanes, all.begin), end), end};
+}
+
+// The start of the tile of `width` keys that holds `key`, which the queries from `token` on see. Batch invariance needs
+// the tiles to count from the start of the sequence, wherever that lies in the arrays.
+DEVICE int tile_start(const Params& p, int batch, int token, int key, int width, bool by_sequence) {
+  const int origin = by_sequence && key > 0 ? p.key_spans[i64(batch) * p.queries + token].begin : 0;
+  return origin + (key - origin) / width * width;
 }
 
 // Which [queries, keys] plane of a bias or mask belongs to a batch entry and head.

@@ -29,6 +29,7 @@ struct Softmax {
   // values i and i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
   template <bool kFirst = false, int kScores, int kOutputs, typename Emit>
   DEVICE void add(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
+    if constexpr (kBatchInvariant) return add_row_by_row(p, scores, out, emit);
     float partial[2];
     bool fits = false;
     // Beside a bias, huge pivots are common enough to look for them first.
@@ -40,10 +41,7 @@ struct Softmax {
       float shrink[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        float even = scores[2 * row], odd = scores[2 * row + 1];
-#pragma unroll
-        for (int i = 4 + 2 * row; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-        const float raised = fmaxf(pivot[row], whole_score(p, quad_max(fmaxf(even, odd))));
+        const float raised = fmaxf(pivot[row], largest(p, scores, row));
         shrink[row] = fast_exp(pivot[row] - raised);
         pivot[row] = raised;
         if constexpr (!kFirst) sum[row] *= shrink[row];
@@ -52,13 +50,13 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < kOutputs; ++i) out[i] *= shrink[row_of(i)];
       }
-      const bool is_moderate = __all_sync(kAllLanes, can_fold());
-      if (!is_moderate) {
+      const bool folds = __all_sync(kAllLanes, can_fold());
+      if (!folds) {
 #pragma unroll
         for (int i = 0; i < kScores; ++i) scores[i] = whole_score(p, scores[i]) - pivot[row_of(i)];
       }
-      const float from[] = {is_moderate ? pivot[0] : 0, is_moderate ? pivot[1] : 0};
-      weigh(scores, is_moderate ? score_unit(p) * kLog2E : kLog2E, from, partial, emit);
+      const float from[] = {folds ? pivot[0] : 0, folds ? pivot[1] : 0};
+      weigh(scores, folds ? score_unit(p) * kLog2E : kLog2E, from, partial, emit);
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) sum[row] = kFirst ? partial[row] : sum[row] + partial[row];
@@ -98,11 +96,43 @@ struct Softmax {
   }
 
  private:
-  // Any visible score overflows from no pivot, and so raises it, unless a bias has made that score as low.
-  DEVICE bool can_fold() const {
-    const auto is_moderate = [](float x) { return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoPivot); };
-    return is_moderate(pivot[0]) & is_moderate(pivot[1]);
+  template <int kScores>
+  DEVICE static float largest(const Params& p, const float (&scores)[kScores], int row) {
+    float even = scores[2 * row], odd = scores[2 * row + 1];
+#pragma unroll
+    for (int i = 4 + 2 * row; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+    return whole_score(p, quad_max(fmaxf(even, odd)));
   }
+
+  // As `add`, but each row's pivot is its own maximum, so that its bits do not depend on the rows beside it. The warp
+  // only votes on skipping what would change nothing.
+  template <int kScores, int kOutputs, typename Emit>
+  DEVICE void add_row_by_row(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
+    float raised[2], from[2], partial[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) from[row] = raised[row] = fmaxf(pivot[row], largest(p, scores, row));
+    if (__any_sync(kAllLanes, (raised[0] != pivot[0]) | (raised[1] != pivot[1]))) {
+      const float shrink[] = {fast_exp(pivot[0] - raised[0]), fast_exp(pivot[1] - raised[1])};
+#pragma unroll
+      for (int i = 0; i < kOutputs; ++i) out[i] = __fmul_rn(out[i], shrink[row_of(i)]);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) sum[row] = __fmul_rn(sum[row], shrink[row]), pivot[row] = raised[row];
+    }
+    if (!__all_sync(kAllLanes, can_fold())) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i)
+        if (!is_moderate(pivot[row_of(i)])) scores[i] = in_units(p, whole_score(p, scores[i]) - pivot[row_of(i)]);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) from[row] = is_moderate(pivot[row]) ? pivot[row] : 0;
+    }
+    weigh(scores, score_unit(p) * kLog2E, from, partial, emit);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sum[row] += partial[row];
+  }
+
+  // Any visible score overflows from no pivot, and so raises it, unless a bias has made that score as low.
+  DEVICE static bool is_moderate(float x) { return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoPivot); }
+  DEVICE bool can_fold() const { return is_moderate(pivot[0]) & is_moderate(pivot[1]); }
 
   // Emits the weights 2^(score * to_base2) / e^from, and sets `sums` to this thread's share of each row's.
   template <int kScores, typename Emit>

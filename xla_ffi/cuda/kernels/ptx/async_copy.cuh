@@ -20,6 +20,13 @@ DEVICE void copy_async(u32 to, const void* from, bool present) {
 #undef JAXFLASH_COPY_ASYNC
 }
 
+// The same for 8 bytes.
+DEVICE void copy_half_async(u32 to, const void* from, bool present) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, skip; }" ::"r"(to),
+               "l"(from), "r"(u32(present))
+               : "memory");
+}
+
 // Copies 16 bytes or does nothing, with no branch that would keep the compiler from moving work across it.
 DEVICE void copy_async_if(bool wanted, u32 to, const void* from) {
   asm volatile("{ .reg .pred go; setp.ne.u32 go, %2, 0; @go cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),

@@ -5,6 +5,7 @@
 
 namespace jaxflash::cuda {
 
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -16,6 +17,13 @@ struct bf16 {
 };
 struct f16 {
   u16 bits;
+};
+
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
 };
 
 template <typename A, typename B>

@@ -29,4 +29,19 @@ DEVICE void load_matrices_transposed(u32* to, u32 address) {
                : "memory");
 }
 
+// The same for two matrices, whose rows the first sixteen lanes give.
+DEVICE void load_two_matrices(u32* to, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(address)
+               : "memory");
+}
+
+DEVICE void load_two_matrices_transposed(u32* to, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(address)
+               : "memory");
+}
+
 }  // namespace jaxflash::cuda

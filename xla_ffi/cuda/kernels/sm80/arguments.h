@@ -1,10 +1,11 @@
 // What the handlers decide and the portable kernels follow. The host and NVRTC both compile this file.
 #pragma once
 
+#include "common/params.h"
+
 namespace jaxflash::cuda::sm80 {
 
 inline constexpr int kRoundingWarps = 4;  // in a block of the kernels that round the sums
-inline constexpr int kMergeWarps = 4;     // in a block of the kernel that merges splits
 
 // The product of these two fits 32 bits.
 inline constexpr int kMaxSplitBudget = 1 << 12, kMaxSplitWeight = 1 << 19;
@@ -25,11 +26,10 @@ struct Sums {
 
 // The keys of each batch entry are dealt out to one or more splits, whose results are then merged.
 struct Splits {
-  int budget;      // splits to share among the batch entries by their lengths; zero gives each exactly one
-  int most;        // of one batch entry
-  int row_blocks;  // blocks that hold one KV head's query rows
-  float* outputs;  // [splits, queries, heads, value size], not yet normalised
-  float* softmax;  // [splits, queries, heads, 2]: the pivot and the sum
+  int budget;         // splits to share among the batch entries by their lengths; zero gives each exactly one
+  int most;           // of one batch entry
+  int row_blocks;     // blocks that hold one KV head's query rows
+  Partials partials;  // [splits, queries, heads]
 };
 
 }  // namespace jaxflash::cuda::sm80

@@ -22,7 +22,10 @@ struct Attention {
     stream.await_own();
     queries.settle();
 
-    const auto load_query = View<QueryTile>{queries, block.first_of_warp()}.left();
+    const View<QueryTile> own{queries, block.first_of_warp()};
+    const auto load_query = [&](int strip, int k) {
+      return kEightBits ? own.left_in_fours()(strip, k) : own.left()(strip, k);
+    };
     Operand held[kStrips][ceil_div(kHeadSize, 16)];
     if constexpr (kHoldQueries) {
       __syncthreads();
@@ -36,8 +39,11 @@ struct Attention {
 
     for (; stream.more(); stream.advance()) {
       float scores[kStrips][kKeys / 2] = {};
-      multiply<Over::kHead, kHeadSize>(scores, query, stream.take_keys().right_transposed());
+      const auto key_scales = stream.scales<true>();
+      const auto value_scales = stream.scales<false>();
+      multiply<Over::kHead, kHeadSize>(scores, query, keys_as_factor(stream.take_keys()));
       const auto values = stream.take_values();
+      if constexpr (kEightBits) scale_columns(scores, key_scales.spread());
       const int first = stream.first_key();
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) apply_options(p, lines.of_strip[strip], first, scores[strip]);
@@ -46,7 +52,13 @@ struct Attention {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
         weigh(p, strip, lines.of_strip[strip], first, scores[strip], weights[strip]);
-      multiply<Over::kTokens, kKeys>(out, [&](int strip, int k) { return weights[strip][k]; }, values.right());
+      multiply<Over::kTokens, kKeys>(
+          out, [&](int strip, int k) { return weights[strip][k]; }, values_as_factor(values, value_scales.spread()));
+    }
+    if constexpr (kEightBits) {
+      const float factor = kValueRowScales ? 1 : p.value_head_scales[block.batch * p.kv_heads + block.kv_head];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) restore_columns(out[strip], factor);
     }
   }
 

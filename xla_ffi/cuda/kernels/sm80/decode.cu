@@ -1,4 +1,5 @@
 // The forward pass for a few queries. Small blocks, often of one warp, stream the keys that are dealt to their split.
+#include "common/splits.cuh"
 #include "ptx/overlap.cuh"
 #include "sm80/attention.cuh"
 
@@ -63,92 +64,23 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
   if (count == 1) return attention.store(p, block);
 
   block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
-    const Softmax& softmax = attention.softmax[strip];
-    const float2 state{softmax.pivot[half], quad_sum(softmax.sum[half])};
-    const i64 index = row_index(p, split, row.token, row.head);
-    if (row.token >= p.queries) return;
-    store_row<kValueSize>(splits.outputs + index * kValueSize, attention.out[strip], half, 1);
-    if (lane_index() % 4 == 0) reinterpret_cast<float2*>(splits.softmax)[index] = state;
+    const i64 index = row.token < p.queries ? row_index(p, split, row.token, row.head) : -1;
+    store_partial(splits.partials, index, attention.softmax[strip], attention.out[strip], half);
   });
 }
 
-// Four columns of a row's output over some of its keys.
-struct Partial {
-  float pivot = Softmax::kNoPivot, sum = 0;
-  float4 out = {};
-
-  // Takes a pivot that is no lower than the present one.
-  DEVICE void raise_to(float top) {
-    const float shrink = fast_exp(pivot - top);
-    *this = {top, sum * shrink, {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink}};
-  }
-
-  // Takes in one with the same pivot.
-  DEVICE void add(const Partial& other) {
-    sum += other.sum;
-    out = {out.x + other.out.x, out.y + other.out.y, out.z + other.out.z, out.w + other.out.w};
-  }
-
-  // Takes in those of all lanes that are a multiple of `across` away.
-  DEVICE void add_lanes(int across) {
-    float top = pivot;
-    for (int lanes = across; lanes < 32; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
-    raise_to(top);
-    for (int lanes = across; lanes < 32; lanes *= 2) {
-      const auto swap = [&](float x) { return __shfl_xor_sync(kAllLanes, x, lanes); };
-      add({top, swap(sum), {swap(out.x), swap(out.y), swap(out.z), swap(out.w)}});
-    }
-  }
-};
-
-// Merges the splits in a fixed order, and adds the sink. A warp has `across` lanes side by side in one row, and spreads
-// the rest over the splits, so that few loads follow one another.
 extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(const __grid_constant__ Params p,
                                                                             Splits splits, int across) {
-  constexpr int kLoadsAtOnce = 8;
-  const u32 warps_per_row = ceil_div(kValueSize, 4 * across), rows = p.queries * p.heads;
-  const u32 warp = blockIdx.x * kMergeWarps + threadIdx.x / 32, row = warp / warps_per_row, batch = row / rows;
+  const u32 parts = merging_warps(across), rows = p.queries * p.heads;
+  const u32 warp = blockIdx.x * kMergeWarps + threadIdx.x / 32, row = warp / parts, batch = row / rows;
   if (batch >= p.batch) return;
-  const int column = 4 * (warp % warps_per_row * across + (lane_index() & (across - 1))), down = 32 / across;
   const Span own = find_entry(p, splits, [&](const Entry& entry) { return entry.batch == batch; }).splits;
   const float sink = sink_of(p, batch, row % p.heads);
-  const int own_first = own.begin + lane_index() / across;
 
   // Even a warp with nothing to merge waits, or what follows could start before the splits have ended.
   await_previous_kernel();
   if (own.end - own.begin == 1) return;
-  Partial total;
-  for (int first = own_first; first < own.end && column < kValueSize; first += down * kLoadsAtOnce) {
-    Partial partials[kLoadsAtOnce];
-    float top = total.pivot;
-#pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      const i64 index = i64(min(first + i * down, own.end - 1)) * rows + (row - batch * rows);
-      const float2 state = reinterpret_cast<const float2*>(splits.softmax)[index];
-      partials[i] = {state.x, state.y, *reinterpret_cast<const float4*>(splits.outputs + index * kValueSize + column)};
-      top = fmaxf(top, state.x);
-    }
-    total.raise_to(top);
-#pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      if (first + i * down >= own.end) partials[i].pivot = -infinity();
-      partials[i].raise_to(top);
-      total.add(partials[i]);
-    }
-  }
-  total.add_lanes(across);
-  if (lane_index() >= across || column >= kValueSize) return;
-
-  const RowResult result = Softmax::finish(p, total.pivot, total.sum, sink);
-  const float4 out{total.out.x * result.factor, total.out.y * result.factor, total.out.z * result.factor,
-                   total.out.w * result.factor};
-  Element* to = static_cast<Element*>(p.out) + i64(row) * kValueSize + column;
-  if constexpr (kParts > 1) {
-    *reinterpret_cast<float4*>(to) = out;
-  } else {
-    *reinterpret_cast<uint2*>(to) = {pack<Part>(out.x, out.y), pack<Part>(out.z, out.w)};
-  }
-  if (column == 0) store_residuals(p, row, result);
+  merge_row(p, splits.partials, own, rows, row - batch * rows, row, sink, warp % parts, across);
 }
 
 }  // namespace jaxflash::cuda::sm80

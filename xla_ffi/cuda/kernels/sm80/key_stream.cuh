@@ -2,11 +2,13 @@
 #pragma once
 
 #include "sm80/query_block.cuh"
+#include "sm80/widening.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
-using KeyTile = Tile<kKeys, kHeadWidth>;
-using ValueTile = Tile<kKeys, kValueWidth>;
+inline constexpr int kInElement = kEightBits ? 2 : 1;  // numbers in one element of a tile
+using KeyTile = Tile<kKeys, kHeadWidth / kInElement, Either<kEightBits, BytePair, Element>>;
+using ValueTile = Tile<kKeys, kValueWidth / kInElement, Either<kEightBits, BytePair, Element>>;
 
 // Each step takes its keys and its values, in the order that kKeysLead says. Taking one frees the other's buffer, so
 // all buffers but one are always being filled. The whole block calls every function.
@@ -22,9 +24,12 @@ class KeyStream {
       : p_(p),
         block_(block),
         memory_(memory),
+        rows_(p, block.batch, block.sequence, block.kv_head),
         tokens_(block.tokens(p)),
         span_(reach_of_tile<Side::kQuery, kHasSegments>(p, block.batch, tokens_.begin, tokens_.end - tokens_.begin)),
-        walk_((span_.begin / kKeys + split) * kKeys, splits * kKeys, span_.end) {
+        walk_(tile_start(p, block.batch, tokens_.begin, span_.begin, kKeys, kTasks && kBatchInvariant && kHasSegments) +
+                  split * kKeys,
+              splits * kKeys, span_.end) {
 #pragma unroll
     for (int stage = 0; stage <= kAhead; ++stage) ahead_[stage] = look_ahead();
 #pragma unroll
@@ -51,6 +56,22 @@ class KeyStream {
   DEVICE View<KeyTile> take_keys() { return {take<true>(), 0, 0, anew(lane_index())}; }
   DEVICE View<ValueTile> take_values() { return {take<false>(), 0, 0, anew(lane_index())}; }
 
+  // Starts loading the scales of the present tile of an 8-bit cache. A key that is not read may have a NaN there.
+  template <bool kOfKeys>
+  DEVICE auto scales() const {
+    constexpr bool kByRow = kOfKeys ? kKeyRowScales : kValueRowScales;
+    LoadedScales<kByRow> scales{};
+    if constexpr (kByRow) {
+#pragma unroll
+      for (int i = 0; i < kKeysPerLane; ++i) {
+        if (covers(span_, own_key(ahead_[0], i))) scales.own[i] = KeyRows::scale<kOfKeys>(p_, own_row(ahead_[0], i));
+      }
+    } else if constexpr (kEightBits && kOfKeys) {
+      scales.own[0] = __ldg(p_.key_head_scales + block_.batch * p_.kv_heads + block_.kv_head);
+    }
+    return scales;
+  }
+
   DEVICE void advance() {
 #pragma unroll
     for (int stage = 0; stage < kAhead; ++stage) ahead_[stage] = ahead_[stage + 1];
@@ -60,7 +81,7 @@ class KeyStream {
 
  private:
   static constexpr int kKeysPerLane = ceil_div(kKeys, 32);
-  static_assert(!kPaged || kKeysPerLane <= 2);
+  static_assert(!(kPaged || kEightBits) || kKeysPerLane <= 2);
   static constexpr int kAhead = kStages + kPaged;
 
   struct Ahead {
@@ -70,14 +91,13 @@ class KeyStream {
 
   DEVICE Ahead look_ahead() {
     Ahead ahead{walk_.next([&](int first) { return content(first); })};
-    if constexpr (kPaged) {
-      const int* table = p_.page_table + i64(block_.batch) * (p_.keys / kPageSize);
 #pragma unroll
-      for (int i = 0; i < kKeysPerLane; ++i)
-        ahead.pages[i] = __ldg(table + u32(min(ahead.step.index + 32 * i + lane_index(), p_.keys - 1)) / kPageSize);
-    }
+    for (int i = 0; i < kKeysPerLane; ++i) ahead.pages[i] = rows_.page(p_, own_key(ahead, i));
     return ahead;
   }
+
+  DEVICE static int own_key(const Ahead& ahead, int i) { return ahead.step.index + 32 * i + lane_index(); }
+  DEVICE u32 own_row(const Ahead& ahead, int i) const { return rows_.row(p_, own_key(ahead, i), ahead.pages[i]); }
 
   DEVICE u32 content(int first) const {
     const int heads = p_.mask_strides.head ? p_.group : 1;
@@ -102,21 +122,20 @@ class KeyStream {
   template <bool kOfKeys>
   DEVICE void fetch(const Ahead& ahead, int stage) const {
     constexpr int kSize = kOfKeys ? kHeadSize : kValueSize;
-    const void* array = kOfKeys ? p_.key : p_.value;
     const u32 first = ahead.step.index;
-    if constexpr (kPaged) {
+    if constexpr (kPaged || kEightBits) {
       u32 rows[kKeysPerLane];
 #pragma unroll
-      for (int i = 0; i < kKeysPerLane; ++i)
-        rows[i] = clamp(ahead.pages[i], 0, p_.pages - 1) * kPageSize + (first + 32 * i + lane_index()) % kPageSize;
-      const Element* head = static_cast<const Element*>(array) + block_.kv_head * kSize;
-      tile<kOfKeys>(stage).template fetch<kSize>(head, p_.kv_heads * kSize, [&](u32 row) {
+      for (int i = 0; i < kKeysPerLane; ++i) rows[i] = own_row(ahead, i);
+      const void* array = kOfKeys ? p_.key : KeyRows::values(p_);
+      const u32 stride = kOfKeys ? kSize : p_.value_row_size;
+      tile<kOfKeys>(stage).template fetch<kSize / kInElement>(array, stride / kInElement, [&](u32 row) {
         return Source{__shfl_sync(kAllLanes, row < 32 ? rows[0] : rows[kKeysPerLane - 1], row % 32),
                       covers(span_, first + row)};
       });
     } else {
-      fetch_tokens<kSize>(tile<kOfKeys>(stage), array, block_.batch, p_.keys, p_.kv_heads, block_.kv_head, first,
-                          span_);
+      fetch_tokens<kSize>(tile<kOfKeys>(stage), kOfKeys ? p_.key : p_.value, block_.batch, p_.keys, p_.kv_heads,
+                          block_.kv_head, first, span_);
     }
   }
 
@@ -137,6 +156,7 @@ class KeyStream {
   const Params& p_;
   const QueryBlock block_;
   const u32 memory_;
+  const KeyRows rows_;
   const Span tokens_, span_;
   Walk walk_;
   Ahead ahead_[kAhead + 1];

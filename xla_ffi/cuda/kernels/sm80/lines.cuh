@@ -23,6 +23,7 @@ struct Lines {
       const Reach& reach = of_strip[i / 2][i % 2].reach;
       const Span span = reach.holes ? Span{} : reach.span;
       own = {max(own.begin, span.begin), min(own.end, span.end)};
+      if constexpr (kHasDrafts) own.end = min(own.end, reach.draft.keys.begin);
     }
     clear = {__reduce_max_sync(kAllLanes, own.begin), __reduce_min_sync(kAllLanes, own.end)};
   }

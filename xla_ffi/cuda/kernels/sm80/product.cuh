@@ -20,6 +20,12 @@ struct Operand {
       high -= taken.y;
     }
   }
+
+  // The same for numbers that the first part holds exactly.
+  DEVICE void set_exact(int i, float low, float high) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) parts[part][i / 2 % 4] = part == 0 ? pack<Part>(low, high) : 0;
+  }
 };
 
 // What a product sums over. Tensor cores truncate at each addition, which biases a long float32 sum: such a sum is made

@@ -21,6 +21,7 @@ struct QueryRow {
 struct QueryBlock {
   int batch, kv_head;
   u32 first_row;
+  int sequence = 0, end_token = 0;  // of a task. Its rows from that token on are treated as beyond the arrays.
 
   // With causal attention, the last rows take longest.
   DEVICE static QueryBlock last_first(const Params& p, const Order& order) {
@@ -29,11 +30,12 @@ struct QueryBlock {
   }
 
   DEVICE QueryRow row(const Params& p, u32 index) const {
-    return {int((first_row + index) / p.group), kv_head * p.group + int((first_row + index) % p.group)};
+    const int token = (first_row + index) / p.group;
+    return {kTasks && token >= end_token ? p.queries : token, kv_head * p.group + int((first_row + index) % p.group)};
   }
 
   DEVICE Span tokens(const Params& p) const {
-    return {row(p, 0).token, min(row(p, kQueries - 1).token + 1, p.queries)};
+    return {row(p, 0).token, min(row(p, kQueries - 1).token + 1, kTasks ? end_token : p.queries)};
   }
 
   DEVICE static u32 first_of_warp() { return warp_index() * kStrips * 16; }

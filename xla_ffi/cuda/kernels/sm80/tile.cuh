@@ -19,13 +19,19 @@ struct Source {
   bool present;
 };
 
+// Two numbers of an 8-bit cache, which a tile holds as one element with one part.
+struct BytePair {
+  u8 bytes[2];
+};
+
 // Each part is a plane of its own, made of slabs of up to 64 columns. The 16-byte chunks of a slab's row are permuted
 // by the row's number, so that any eight rows of one column lie in different banks.
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, typename Stored = Element>
 struct Tile {
   static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
   static constexpr int kSlabChunks = kColumns % 64 == 0 ? 8 : kColumns % 32 == 0 ? 4 : 2;
-  static constexpr int kRowBytes = 16 * kSlabChunks, kPartBytes = 2 * kRows * kColumns, kBytes = kParts * kPartBytes;
+  static constexpr int kPlanes = kSame<Stored, BytePair> ? 1 : kParts;
+  static constexpr int kRowBytes = 16 * kSlabChunks, kPartBytes = 2 * kRows * kColumns, kBytes = kPlanes * kPartBytes;
 
   u32 base;
 
@@ -45,16 +51,19 @@ struct Tile {
   // Starts copying rows of kSize elements, `stride` elements apart, where locate(row) gives a Source. Whole warps call
   // `locate` together, on rows in one aligned group of 16. The whole block calls this.
   template <int kSize, typename Locate>
-  DEVICE void fetch(const Element* array, u32 stride, Locate locate) const {
+  DEVICE void fetch(const void* array, u32 stride, Locate locate) const {
     for_own_rows([&](u32 row, u32 chunk, u32 address) {
       const Source source = locate(row);
-      const char* from =
-          reinterpret_cast<const char*>(array + 8 * chunk) + u64(source.row) * u32(stride * sizeof(Element));
+      const char* from = reinterpret_cast<const char*>(static_cast<const Stored*>(array) + 8 * chunk) +
+                         u64(source.row) * u32(stride * sizeof(Stored));
 #pragma unroll
       for (int first = 0; first < kColumns / 8; first += kSlabChunks) {
         const bool present = source.present && (8 * (first + kSlabChunks) <= kSize || 8 * (first + chunk) < kSize);
-        const char* piece = from + 8 * first * sizeof(Element);
-        if constexpr (kParts == 1) {
+        const char* piece = from + 8 * first * sizeof(Stored);
+        if constexpr (kSame<Stored, BytePair> && (kHeadSize | kValueSize) % 16 != 0) {
+          copy_half_async(address + offset(0, first), piece, present);
+          copy_half_async(address + offset(0, first) + 8, piece + 8, present && 8 * (first + chunk) + 4 < kSize);
+        } else if constexpr (kPlanes == 1) {
           copy_async<Caching::kL2>(address + offset(0, first), piece, present);
         } else {
           copy_async<Caching::kL1>(address + offset(0, first), piece, present);
@@ -67,7 +76,7 @@ struct Tile {
   // Comes between the wait for the copies and the barrier. Each thread splits the float32 numbers that it fetched, in
   // place: eight of them landed where their first two parts belong.
   DEVICE void settle() const {
-    if constexpr (kParts > 1) {
+    if constexpr (kPlanes > 1) {
       for_own_rows([&](u32, u32, u32 in_first_slab) {
 #pragma unroll
         for (int first = 0; first < kColumns / 8; first += kSlabChunks) {
@@ -118,6 +127,24 @@ struct View {
   DEVICE auto right_transposed() const {
     return [*this](int k, int n) { return load<false, false>(n, k); };
   }
+
+  // As `left`, but of every sixteen columns a thread gets four neighbours: see sm80/widening.cuh.
+  DEVICE auto left_in_fours() const {
+    return [*this](int m, int k) {
+      Operand operand;
+#pragma unroll
+      for (int i = 0; i < 2 * kParts; ++i) {
+        const u32 chunk = address(lane / 4, lane / 2 % 2, 16 * m + i % 2 * 8, 2 * k);
+        const float2 four = load_pair(chunk + lane % 2 * 8 + i / 2 * Whole::kPartBytes);
+        operand.parts[i / 2][i % 2] = __float_as_uint(four.x);
+        operand.parts[i / 2][i % 2 + 2] = __float_as_uint(four.y);
+      }
+      return operand;
+    };
+  }
+
+  // This lane's address for reading one chunk of sixteen rows as two matrices.
+  DEVICE u32 rows_of_chunk(int down, int chunk) const { return address(lane % 16, 0, 16 * down, chunk); }
 
   DEVICE void store(int down, int across, const Operand& operand) const {
 #pragma unroll

@@ -112,7 +112,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
 #pragma unroll 1
     for (int tile = walk.end; tile < walk.tiles; ++tile) pass_turn(tile), walk.skip();
 
-    RowEnding(walk, softmax).store(walk, out);
+    kTasks ? store_task(walk, softmax, out) : RowEnding(walk, softmax).store(walk, out);
   }
 }
 

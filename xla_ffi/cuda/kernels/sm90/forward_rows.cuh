@@ -1,6 +1,7 @@
 // How the forward kernels hold their queries, and turn their sums into results.
 #pragma once
 
+#include "common/task_rows.cuh"
 #include "sm90/query_major.cuh"
 
 namespace jaxflash::cuda {
@@ -9,7 +10,7 @@ using QueryTile = Tile<64, kHeadWidth>;
 using OutTile = Tile<64, kValueWidth>;
 
 union Rows {
-  static constexpr bool kHasResult = true;
+  static constexpr bool kHasResult = !kTasks;  // a box of the copy engine would overrun a task's last token
   static constexpr int kLoadedSlabs = QueryTile::kSlabs;
   QueryTile query;
   OutTile out;
@@ -53,5 +54,17 @@ class RowEnding {
   RowResult result_;
   float factors_[2];
 };
+
+// Stores the rows of a task straight from the registers, and moves on.
+DEVICE void store_task(QueryWalk<Rows>& walk, const Softmax& softmax, const float (&out)[kValueWidth / 2]) {
+  if (walk.own_tokens() > 0) {
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const QueryPlace row = walk.row(index);
+      store_task_row(walk.p, walk.plan.tasks, walk.task(), row.token, row.head, softmax, out, index);
+    }
+  }
+  walk.finish();
+}
 
 }  // namespace jaxflash::cuda

@@ -1,6 +1,8 @@
 // What the Hopper kernels take beside Params. The host and NVRTC both compile this file.
 #pragma once
 
+#include "common/tasks.h"
+
 namespace jaxflash::cuda {
 
 inline constexpr int kMaxSharedBytes = 232448;  // 227 KiB, all that one block may have
@@ -41,6 +43,7 @@ struct QueryMajor {
   int packed_heads, warpgroup_tokens;  // a warpgroup's 64 rows are so many heads of one group, for so many tokens
   int row_to_token;                    // 2^16 / packed_heads, rounded up
   void* fp8_values;                    // [batch, KV heads, tiles]: see sm90/fp8_values.cuh
+  Tasks tasks;                         // in place of the schedule, of which only `inner_units` is then set
 };
 
 // For the kernel that gives a block some keys, and walks their queries.

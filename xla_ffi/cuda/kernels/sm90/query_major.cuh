@@ -3,7 +3,9 @@
 #pragma once
 
 #include "common/softmax.cuh"
+#include "ptx/overlap.cuh"
 #include "sm90/fp8_values.cuh"
+#include "sm90/key_source.cuh"
 #include "sm90/schedule.cuh"
 
 namespace jaxflash::cuda {
@@ -38,6 +40,7 @@ struct QueryMajorShared {
   Ring<kBiasRing> bias_ring;
   Work work[kQueryStages];
   KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
+  Task tasks[kQueryStages];
 
   DEVICE void init() {
     static_assert(sizeof(*this) <= kMaxSharedBytes);
@@ -50,16 +53,33 @@ struct QueryMajorShared {
   }
 };
 
+// The keys that a task walks, of those that its queries see. Splits take runs of whole tiles.
+DEVICE Span keys_of_task(const Params& p, const Task& task, Span seen) {
+  constexpr int kAlignment = kBatchInvariant ? kKeyTile : kPaged ? kBoxKeys : 1;
+  const int begin =
+      tile_start(p, task.batch, task.tokens.begin, seen.begin, kAlignment, kBatchInvariant && kHasSegments);
+  const u32 tiles = ceil_div(seen.end - begin, kKeyTile), each = tiles / task.splits,
+            longer = tiles - each * task.splits;
+  const auto start = [&](u32 split) { return begin + int(split * each + min(split, longer)) * kKeyTile; };
+  return {start(task.split), start(task.split + 1)};
+}
+
 template <typename Rows>
 DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared) {
   const int tokens = kConsumers * plan.warpgroup_tokens;
   u32 item = 0, use = 0;
   Assignment assigned;
+  Task task;
+  if constexpr (kTasks) await_previous_kernel();
 #pragma unroll 1
-  for (int round = 0; assign(plan.schedule, round, assigned); ++round, ++item) {
+  for (int round = 0;
+       kTasks ? assign(plan.schedule, plan.tasks, assigned, task) : assign(plan.schedule, round, assigned);
+       ++round, ++item) {
     const int batch = assigned.batch, head = assigned.part * plan.packed_heads;
-    const int token = (plan.schedule.tiles - 1 - assigned.rank) * tokens;
-    const Span span = reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, tokens);
+    const int token = kTasks ? task.tokens.begin : (plan.schedule.tiles - 1 - assigned.rank) * tokens;
+    const Span seen =
+        reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, kTasks ? task.tokens.end - token : tokens);
+    const Span span = kTasks ? keys_of_task(p, task, seen) : seen;
     constexpr int kAlignment = kFp8 ? kFp8Keys : kBiasStages ? 8 : 1;  // bias tiles start on 16 bytes
     const int begin = span.begin / kAlignment * kAlignment;
     const int steps = ceil_div(span.end - begin, kKeyTile), first_key = begin + (steps - 1) * kKeyTile;
@@ -85,26 +105,26 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       const u32 stage = shared.row_ring.stage(item);
       Barrier& done = shared.row_ring.filled(item);
       shared.work[stage] = {batch, head, token, first_key, tiles};
-      done.expect(Rows::kLoadedSlabs * 128 * tokens * plan.packed_heads);
+      if constexpr (kTasks) shared.tasks[stage] = task;
+      const int busy = kTasks ? ceil_div(task.tokens.end - token, plan.warpgroup_tokens) : kConsumers;
+      done.expect(Rows::kLoadedSlabs * 128 * (busy * plan.warpgroup_tokens) * plan.packed_heads);
       Coordinates at = token_box<Side::kQuery>(p, batch, head, token);
 #pragma unroll 1
-      for (int consumer = 0; consumer < kConsumers; ++consumer, at.x[2] += plan.warpgroup_tokens)
+      for (int consumer = 0; consumer < busy; ++consumer, at.x[2] += plan.warpgroup_tokens)
         shared.rows[stage][consumer].load(plan, at, done);
     }
 
-    const Coordinates origin = token_box<Side::kKey>(p, batch, divide(head, plan.group).quotient, 0);
+    const int kv_head = divide(head, plan.group).quotient;
+    const KeySource<kKeyTile> source(p, batch, kTasks ? task.sequence : 0, kv_head, seen);
     const int bias_plane = kBiasStages ? plane_index(p.bias_strides, batch, head) : 0;
     for_unmasked(steps, content, [&](int step, bool mixed) {
       const int key = first_key - step * kKeyTile;
       const u32 stage = shared.key_ring.stage(use);
-      Coordinates at = origin;
-      at.x[2] += key;
+      const auto place = source.locate(p, key);
       shared.key_ring.await_empty(use);
-      if (elected()) {
+      place.load(shared.keys[stage], plan.key, shared.key_ring.filled(use), [&] {
         if constexpr (kHasMask) shared.steps[stage] = {key, mixed};
-        shared.key_ring.filled(use).expect(sizeof(KeyTile));
-        shared.keys[stage].load(plan.key, at, shared.key_ring.filled(use));
-      }
+      });
       if constexpr (kBiasStages) {
         shared.bias_ring.await_empty(use);
         if (elected()) {
@@ -114,14 +134,12 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
         }
       }
       shared.value_ring.await_empty(use);
-      if (elected()) {
+      if constexpr (!kFp8) {
+        place.load(shared.values[stage], plan.value, shared.value_ring.filled(use), [] {});
+      } else if (elected()) {
         shared.value_ring.filled(use).expect(sizeof(ValueTile));
-        if constexpr (kFp8) {
-          const Fp8Values* const from = Fp8Values::stored(p, plan, batch, origin.x[1], key);
-          load_bytes(shared_address(&shared.values[stage]), from, sizeof(ValueTile), shared.value_ring.filled(use));
-        } else {
-          shared.values[stage].load(plan.value, at, shared.value_ring.filled(use));
-        }
+        const Fp8Values* const from = Fp8Values::stored(p, plan, batch, kv_head, key);
+        load_bytes(shared_address(&shared.values[stage]), from, sizeof(ValueTile), shared.value_ring.filled(use));
       }
       ++use;
     });
@@ -149,12 +167,16 @@ struct QueryWalk {
   DEVICE const Work& work() const { return shared.work[shared.row_ring.stage(item)]; }
   DEVICE Rows& rows() const { return shared.rows[shared.row_ring.stage(item)][consumer]; }
   DEVICE int first_token() const { return work().first_token + consumer * plan.warpgroup_tokens; }
+  DEVICE const Task& task() const { return shared.tasks[shared.row_ring.stage(item)]; }
+  DEVICE int own_tokens() const {
+    return kTasks ? min(task().tokens.end - first_token(), plan.warpgroup_tokens) : plan.warpgroup_tokens;
+  }
 
-  // The token is beyond every array in rows that the packing leaves over.
+  // The token is beyond every array in rows that the packing or the task leaves over.
   DEVICE QueryPlace row(int index) const {
     const int row = 16 * warp_in_warpgroup() + fragment_row(index);
     const int token = row * plan.row_to_token >> 16, head = row - token * plan.packed_heads;
-    return {work().batch, token < plan.warpgroup_tokens ? first_token() + token : kMaxOffset, work().first_head + head};
+    return {work().batch, token < own_tokens() ? first_token() + token : kMaxOffset, work().first_head + head};
   }
 
   // Waits for the next rows, and returns false if there are none.
@@ -169,8 +191,12 @@ struct QueryWalk {
   DEVICE bool next() {
     if (!await_rows()) return false;
     begin = 0, end = tiles;
-    if (!kHasMask && tiles > 1) {
-      const Span own = reach_of_tile<Side::kQuery, kHasSegments>(p, work().batch, first_token(), plan.warpgroup_tokens);
+    if (!kHasMask && (kTasks || tiles > 1)) {
+      Span own = reach_of_tile<Side::kQuery, kHasSegments>(p, work().batch, first_token(), own_tokens());
+      if constexpr (kTasks) {
+        own = {max(own.begin, first_key - (tiles - 1) * kKeyTile), min(own.end, first_key + kKeyTile)};
+        if (own.begin >= own.end) own = {};
+      }
       const auto tile_of = [&](int key) { return int(u32(first_key + kKeyTile - 1 - key) / kKeyTile); };
       begin = uniform(own.end ? tile_of(own.end - 1) : 0);
       end = uniform(own.end ? tile_of(own.begin) + 1 : 0);

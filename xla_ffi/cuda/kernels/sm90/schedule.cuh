@@ -60,4 +60,21 @@ DEVICE bool assign(const Schedule& schedule, int round, Assignment& work) {
   return true;
 }
 
+// The same where the work is a list of tasks. The whole warp calls this.
+DEVICE bool assign(const Schedule& schedule, const Tasks& tasks, Assignment& work, Task& task) {
+  const int job = uniform(lane_index() == 0 ? atomicAdd(&tasks.counts->drawn, 1) : 0);
+  const auto [index, part] = divide(job, schedule.inner_units);
+  if (index >= uniform(tasks.counts->tasks)) return false;
+  const Task drawn = tasks.list[index];
+  const Span tokens{uniform(drawn.tokens.begin), uniform(drawn.tokens.end)};
+  task = {tokens,
+          uniform(drawn.batch),
+          uniform(drawn.sequence),
+          uniform(drawn.split),
+          uniform(drawn.splits),
+          uniform(drawn.slot)};
+  work = {task.batch, part};
+  return true;
+}
+
 }  // namespace jaxflash::cuda

@@ -31,9 +31,9 @@ struct alignas(1024) Tile {
 
   DEVICE u32 address(int row = 0, int slab = 0) const { return shared_address(this) + slab * kSlabBytes + row * 128; }
 
-  DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done) {
+  DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done, int first_row = 0) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(0, slab), &map, at, done);
+    for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(first_row, slab), &map, at, done);
   }
 
   DEVICE static void prefetch(const TensorMap& map, Coordinates at) {
