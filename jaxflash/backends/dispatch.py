@@ -22,8 +22,8 @@ class _Implementation(NamedTuple):
 
 
 IMPLEMENTATIONS = {
-    "cuda": _Implementation("cuda", ("cuda",), True),
-    "cuda_sm80": _Implementation("cuda", ("cuda",), True),
+    "cuda": _Implementation("cuda", ("cuda",), True, widest_head=512),
+    "cuda_sm80": _Implementation("cuda", ("cuda",), True, widest_head=512),
     "pallas": _Implementation("pallas", None, False),
     "cpu": _Implementation("cpu", ("cpu",), True, widest_head=512),
     "ascend": _Implementation("ascend", ("cpu", ASCEND_PLATFORM), False, widest_head=512),

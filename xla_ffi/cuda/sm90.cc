@@ -92,8 +92,9 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
   LaunchPersistent(launcher, kernel, params, plan);
 }
 
-// Launches the dK and dV kernel.
-void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Params& params, float* d_query_sums) {
+// Launches the dK and dV kernel for one slice of their columns.
+void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Params& params, float* d_query_sums,
+                    int slice) {
   const std::string role = "keys";
   const auto setting = [&](const char* name) { return launcher.Setting(role + name); };
   const int queries = setting("_tile"), keys = setting("_keys");
@@ -108,6 +109,7 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   plan.alternates = setting("_alternates");
   plan.heads_inner = setting("_heads_inner");
   plan.d_query_sums = d_query_sums;
+  plan.slice = slice;
   plan.slots = problem.reproducible ? plan.schedule.shares.value : 1;
 
   const int64_t shared_tiles = int64_t{plan.schedule.jobs - plan.schedule.whole_jobs} << plan.schedule.paired;
@@ -209,7 +211,8 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
                      problem.head_size);
   }
   if (launcher.HasProgram("keys")) {
-    LaunchKeyMajor(launcher, problem, params, d_query_sums);
+    for (int slice = 0; slice < launcher.Setting("keys_slices"); ++slice)
+      LaunchKeyMajor(launcher, problem, params, d_query_sums, slice);
   } else {
     SumHeads(launcher, params);
   }

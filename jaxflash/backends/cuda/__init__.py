@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
-from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm90, tasks
+from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm80_tiles, sm90, tasks
 from jaxflash.backends.cuda.sm90 import fp8
 from jaxflash.backends.protocol import BASICS, SERVING
 from jaxflash.core import paging
@@ -20,7 +20,7 @@ SERVES |= {"left_sides", "right_sides", "wants_max_logit", "latent", "batch_inva
 # Kernels move rows in pieces of so many numbers. Other head sizes are padded with a copy.
 _HEAD_ALIGNMENT = 8
 _FP8_HEAD_ALIGNMENT = 16
-_MAX_LATENT_SIZE = 256
+_WIDEST_LATENT = 576, 512  # keys and values
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -36,8 +36,8 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
     if operands.query.dtype.itemsize == 1 and not _has_fp8_products(spec, operands, architecture):
         return "it has no kernel with fp8 products for this call"
     sizes = operands.query.shape[-1], paging.as_tokens(spec, operands).value.shape[-1]
-    if spec.latent and max(sizes) > _MAX_LATENT_SIZE:
-        return f"the head size is {max(sizes)}, and the CUDA kernels take at most {_MAX_LATENT_SIZE}"
+    if any(size > widest for size, widest in zip(sizes, _WIDEST_LATENT, strict=True)):
+        return "latent keys and values have {} and {} columns, and may have {} and {}".format(*sizes, *_WIDEST_LATENT)
     if spec.pool is not None and any(size % _HEAD_ALIGNMENT for size in sizes):
         return f"the pool is read in place, which needs head sizes that are multiples of {_HEAD_ALIGNMENT}, not {sizes}"
     for name, row in OPERANDS.items():
@@ -46,7 +46,8 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
             return (
                 f"{row.public} alternates between broadcast and full batch axes more than {common.MAX_BATCH_AXES} times"
             )
-    return compiler.unavailable(architecture)
+    shapes = paging.as_tokens(spec, operands)
+    return sm80_tiles.refusal(spec, shapes, architecture, wanted is not None) or compiler.unavailable(architecture)
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

@@ -16,6 +16,8 @@ _MASK_CELL = headers.constant("kMaskCell")
 _STATS_PADDING = headers.constant("kStatsPadding")
 _SPAN_BYTES = headers.constant("kSpanBytes")
 
+MAX_SUM_COLUMNS = 256  # that a thread has registers for
+
 _PER_SCORE_OPTIONS = ("kHasBias", "kHasAlibi", "kHasSoftcap", "kHasMask", "kHasDropout", "kHasDrafts")
 _TYPE_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "float"} | {
     "float8_e4m3fn": "e4m3",
@@ -54,6 +56,26 @@ class Sizes(NamedTuple):
         return round_up(self.queries, _STATS_PADDING)
 
 
+def slices(operands: Operands) -> int:
+    """In how many slices of columns a call makes its sums: see kernels/common/slices.cuh."""
+    return 1 if max(operands.query.shape[-1], operands.value.shape[-1]) <= MAX_SUM_COLUMNS else 2
+
+
+def has_values_in_keys(spec: Spec, operands: Operands) -> bool:
+    """Whether one tile in shared memory serves as keys and as values. Narrow values are fetched again, from L2."""
+    return spec.latent and slices(operands) > 1
+
+
+def slice_widths(operands: Operands) -> tuple[int, int]:
+    """The columns in a slice of a query or key, and in one of a value."""
+
+    def width(size: int) -> int:
+        second_start = ceil_div(size, 64) // 2 * 64 if slices(operands) > 1 and size > 128 else 0
+        return round_up(max(second_start, size - second_start), 16)
+
+    return width(operands.query.shape[-1]), width(operands.value.shape[-1])
+
+
 def _has_plain_scale(spec: Spec, operands: Operands) -> bool:
     """Whether the scale is a positive constant that other options can be divided by."""
     return operands.scale is None and 2**-60 < spec.scale < 2**60
@@ -77,6 +99,8 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
         "kHeadSize": operands.query.shape[-1],
         "kValueSize": operands.value.shape[-1],
+        "kSlices": slices(operands),
+        "kValuesInKeys": has_values_in_keys(spec, operands),
         "kPlainScale": _has_plain_scale(spec, operands),
         "kFactoredScores": has_factored_scores(spec, operands),
         "kHasLengths": any(one is not None for one in (operands.query_lengths, operands.key_lengths, operands.offsets)),

@@ -26,9 +26,10 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     launch = common.start_with_rows("jaxflash_sm80_backward", architecture, spec, operands, wanted)
     # The keys' kernel gives the other gradients on its way, but through atomic additions in no fixed order.
     is_fused = (wanted.key or wanted.value) and not spec.reproducible
-    is_long = operands.query.shape[-3] >= _MIN_FUSED_QUERIES
+    # Wide heads leave room for so few keys that adding up dQ would cost more than a kernel of its own.
+    sums_queries = operands.query.shape[-3] >= _MIN_FUSED_QUERIES and common.slices(operands) == 1
     fused = wanted._replace(
-        query=wanted.query and is_fused and is_long and not wanted.scale, bias=wanted.bias and is_fused
+        query=wanted.query and is_fused and sums_queries and not wanted.scale, bias=wanted.bias and is_fused
     )
     if wanted.key or wanted.value:
         _add_key_gradient(launch, spec, operands, fused)

@@ -47,6 +47,9 @@ TILES = {
         Tiles(256,  1,    False, 1,      4,    64,     32,  1),
         Tiles(256,  3,    False, 1,      4,    64,     16,  1),
         Tiles(256,  3,    False, 1,      2,    32,     16,  1),
+        Tiles(512,  1,    False, 1,      8,    64,     32,  1),
+        Tiles(512,  3,    False, 1,      4,    32,     16,  1),
+        Tiles(512,  3,    False, 1,      2,    16,     16,  1),
     ],
     "decode": [
         Tiles(128,  1,    True,  2,      4,    128,    32,  2),
@@ -60,6 +63,10 @@ TILES = {
         Tiles(64,   2,    False, 2,      1,    16,     32,  2),
         Tiles(256,  3,    False, 2,      1,    16,     16,  2),
         Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+        Tiles(512,  1,    False, 1,      8,    64,     16,  2),
+        Tiles(512,  1,    False, 1,      4,    32,     16,  2),
+        Tiles(512,  1,    False, 1,      2,    16,     16,  2),
+        Tiles(512,  3,    False, 1,      2,    16,     16,  1),
     ],
     "key_gradient": [
         Tiles(64,   1,    True,  2,      4,    64,     128, 2),
@@ -72,6 +79,8 @@ TILES = {
         Tiles(256,  3,    False, 1,      8,    32,     32,  2),
         Tiles(256,  3,    False, 1,      8,    32,     32,  1),
         Tiles(256,  3,    False, 1,      8,    16,     16,  1),
+        Tiles(512,  1,    False, 1,      8,    32,     32,  1),
+        Tiles(512,  3,    False, 1,      8,    16,     16,  1),
     ],
     "query_gradient": [
         Tiles(64,   1,    True,  2,      4,    128,    32,  2),
@@ -80,6 +89,9 @@ TILES = {
         Tiles(256,  3,    False, 1,      4,    64,     16,  1),
         Tiles(256,  3,    False, 1,      2,    32,     16,  1),
         Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+        Tiles(512,  1,    False, 1,      8,    64,     16,  1),
+        Tiles(512,  3,    False, 1,      4,    32,     16,  1),
+        Tiles(512,  3,    False, 1,      2,    16,     16,  1),
     ],
     "bias_gradient": [
         Tiles(128,  1,    False, 2,      4,    64,     64,  1),
@@ -87,6 +99,8 @@ TILES = {
         Tiles(256,  3,    False, 1,      4,    64,     16,  1),
         Tiles(256,  3,    False, 1,      2,    32,     16,  1),
         Tiles(256,  3,    False, 1,      1,    16,     16,  1),
+        Tiles(512,  3,    False, 1,      2,    32,     16,  1),
+        Tiles(512,  3,    False, 1,      1,    16,     16,  1),
     ],
 }
 # fmt: on
@@ -115,6 +129,23 @@ def number_constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     }
 
 
+def refusal(spec: Spec, operands: Operands, architecture: int, is_backward: bool) -> str | None:
+    """Why not even the least tiles fit, which happens only with float32 heads above 256."""
+    kernel = "key_gradient" if is_backward else "forward"  # the pass's largest
+    head, value = widths(operands)
+    if spec.latent:  # whose second buffer holds keys too
+        value = head
+    needed = _shared_bytes(kernel, TILES[kernel][-1], parts(spec, operands), (head, value), True) + _RESERVED_BYTES
+    available = _SHARED_KB.get(architecture, _LEAST_SHARED_KB)
+    if needed <= 1024 * available:
+        return None
+    return (
+        f"the {'backward' if is_backward else 'forward'} pass of {operands.query.dtype} heads of "
+        f"{operands.query.shape[-1]} and {operands.value.shape[-1]} needs {common.ceil_div(needed, 1024)} KB of shared "
+        f"memory at this precision, and sm_{architecture} has {available}"
+    )
+
+
 def add_kernel(
     launch: Launch,
     kernel: str,
@@ -135,6 +166,9 @@ def add_kernel(
     is_plain = not common.per_score_options(constants) and not (has_row_scales and max_queries > 64)
     available = 1024 * _SHARED_KB.get(launch.architecture, _LEAST_SHARED_KB)
 
+    if constants["kValuesInKeys"]:
+        own_widths = own_widths[0], 0
+
     def shared_bytes(tiles: Tiles) -> int:
         if operands.key.dtype.itemsize == 1:  # which stay so in shared memory
             return 2 * own_parts * own_widths[0] * tiles.queries + tiles.stages * tiles.keys * sum(own_widths)
@@ -146,6 +180,9 @@ def add_kernel(
     table = TILES[kernel]
     if spec.batch_invariant and kernel in ("forward", "decode"):  # the bits follow the tiles of keys
         table = [tiles._replace(keys=32 if own_parts * max(own_widths) <= 256 else 16) for tiles in table]
+    if constants["kValuesInKeys"]:  # a tile is needed until its step ends, so the next one takes another stage
+        wide = [tiles for tiles in table if tiles.width > common.MAX_SUM_COLUMNS]
+        table = [tiles._replace(width=own_widths[0], stages=2) for tiles in wide]
     suitable = [
         tiles
         for tiles in table

@@ -26,7 +26,7 @@ def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
     sizes = Sizes.of(spec, operands)
     reach = sizes.keys if spec.left is None or spec.right is None else min(sizes.keys, spec.left + spec.right)
     is_long = reach >= 4 * _LEAST_SPLIT_KEYS
-    if decode.serves(spec, operands):
+    if _is_decoding(spec, operands, architecture):
         return is_long and sizes.batch > decode.MAX_SPLIT_BATCH * spec.devices and operands.key_lengths is not None
     if spec.page_size is not None and _is_for_hopper(spec, operands, architecture):
         return True
@@ -71,20 +71,27 @@ def _box_keys(spec: Spec, operands: Operands, tile_keys: int) -> int:
     return math.gcd(spec.page_size, tile_keys)
 
 
+def _is_decoding(spec: Spec, operands: Operands, architecture: int) -> bool:
+    """Whether the portable kernel for a few queries suits the call. Latent attention has too much arithmetic for it."""
+    is_heavy = common.has_values_in_keys(spec, operands) and sm90.serves(spec, operands, architecture)
+    return decode.serves(spec, operands) and operands.query_starts is None and not is_heavy
+
+
 def _is_for_hopper(spec: Spec, operands: Operands, architecture: int) -> bool:
     if not sm90.serves(spec, operands, architecture):
         return False
     if spec.batch_invariant:  # the two families round differently, so shapes must not choose between them
         return True
-    is_decoding = decode.serves(spec, operands) and operands.query_starts is None
-    return not is_decoding and _box_keys(spec, operands, _hopper_tiles(spec, operands)[1].keys) >= _LEAST_BOX_KEYS
+    if _is_decoding(spec, operands, architecture):
+        return False
+    return _box_keys(spec, operands, _hopper_tiles(spec, operands)[1].keys) >= _LEAST_BOX_KEYS
 
 
 def _add_hopper(launch: Launch, spec: Spec, operands: Operands) -> None:
     sizes, (traits, chosen) = Sizes.of(spec, operands), _hopper_tiles(spec, operands)
     box = _box_keys(spec, operands, chosen.keys)
     launch.programs["hopper"] = program.of(
-        "forward",
+        "forward_wide" if traits.slices > 1 else "forward",
         launch.architecture,
         spec,
         operands,

@@ -9,7 +9,7 @@ from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTile
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-_MOST_PRODUCER_REGISTERS = {2: 40, 3: 32, 4: 32}  # by the number of other warpgroups
+_MOST_PRODUCER_REGISTERS = {1: 56, 2: 40, 3: 32, 4: 32}  # by the number of consumers and adders
 _ADDER_REGISTERS = 64
 
 
@@ -19,15 +19,19 @@ def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
 
 
 def kernel(spec: Spec, operands: Operands) -> str:
-    chosen = tiles.forward(Traits.of(spec, operands))
-    return f"sm90_{'band' if chosen.band_keys else 'general'}_{64 * chosen.consumers}x{chosen.keys}"
+    traits = Traits.of(spec, operands)
+    chosen = tiles.forward(traits)
+    kind = "wide" if traits.slices > 1 else "band" if chosen.band_keys else "general"
+    return f"sm90_{kind}_{64 * chosen.consumers}x{chosen.keys}"
 
 
 def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTiles | None = None) -> Launch:
     traits = Traits.of(spec, operands)
     chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
     launch = common.start("jaxflash_sm90_forward", architecture, spec, operands)
-    if chosen.band_keys and traits.window is not None:
+    if traits.slices > 1:
+        add_query_major(launch, "forward_wide", spec, operands, chosen)
+    elif chosen.band_keys and traits.window is not None:
         # No row's keys start further into its consumer's tile than this, nor end further from its end.
         edge = round_up(chosen.band_keys - traits.window, 8)
         add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
@@ -118,7 +122,7 @@ def add_query_major(
 
 
 def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTiles, wanted: Wanted) -> None:
-    traits, sizes = Traits.of(spec, operands), Sizes.of(spec, operands)
+    traits = Traits.of(spec, operands)
     launch.programs["keys"] = program.of(
         "backward_wide" if chosen.keys == 64 else "backward_keys",
         launch.architecture,
@@ -136,10 +140,10 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kWantsValue=wanted.value,
     )
     ordered = order.key_major(spec, operands, traits, chosen)
-    widths = round_up(sizes.head_size, 16) + round_up(sizes.value_size, 16)
+    widths = sum(common.slice_widths(operands))
     tile_sums_bytes = (ordered.shares if spec.reproducible else 1) * chosen.keys * widths * 4
     settings = {"keys": chosen.keys, "stages_bias": traits.stages_bias, "tile_sums_bytes": tile_sums_bytes}
-    _add_settings(launch, "keys", ordered, tile=chosen.queries, **settings)
+    _add_settings(launch, "keys", ordered, tile=chosen.queries, slices=traits.slices, **settings)
     if ordered.room:
         launch.scratch["key_sums"] = ordered.room * (1 + ordered.paired) * tile_sums_bytes
 

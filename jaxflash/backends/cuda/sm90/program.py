@@ -11,8 +11,8 @@ from jaxflash.core.spec import Operands, Spec
 def of(
     source: str, architecture: int, spec: Spec, operands: Operands, widths: Iterable[int], **constants: Constant
 ) -> Program:
-    """`widths` are those of the program's products, other than 64 and the head sizes."""
+    """`widths` are those of the program's products, other than 64 and those of the heads' slices."""
     constants = {"kAdderRegisters": 0, "kFp8": False, "kBoxKeys": 1} | common.constants(spec, operands) | constants
-    heads = (common.round_up(array.shape[-1], 16) for array in (operands.query, operands.value))
+    heads = common.slice_widths(operands)
     instructions = wgmma.instructions("e4m3" if constants["kFp8"] else str(constants["Element"]), (64, *heads, *widths))
     return Program.of(f"sm90/{source}.cu", architecture, constants, wgmma_instructions=instructions)

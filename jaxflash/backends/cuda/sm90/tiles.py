@@ -40,10 +40,7 @@ class KeyTiles:
     lean: bool = False  # whether S and dP share their registers
     sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
-
-    @property
-    def consumers(self) -> int:
-        return 2
+    consumers: int = 2  # where heads come in slices, the two warpgroups count as one
 
 
 class BackwardTiles(NamedTuple):
@@ -53,6 +50,8 @@ class BackwardTiles(NamedTuple):
 
 def forward(traits: Traits) -> QueryTiles:
     size = traits.size
+    if traits.slices > 1:
+        return QueryTiles(1, 64 if traits.options < 3 else 32, query_stages=1)
     if traits.only_bias and size == 64:
         return QueryTiles(4, 64, bias_stages=3)
     if traits.options == 1 and size == 64 and not traits.has_bias:
@@ -86,6 +85,8 @@ def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> Que
 
 def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTiles:
     size = traits.size
+    if traits.slices > 1:  # 64 rows of one side take more than half of shared memory
+        return BackwardTiles(QueryTiles(1, 16, 1), KeyTiles(64, 16, consumers=1, producer_registers=56))
     if size > 128:
         keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
         return BackwardTiles(QueryTiles(2, keys, 1), KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
@@ -155,8 +156,13 @@ def fit_query_tiles(tiles: QueryTiles, traits: Traits, backward: bool, values_by
     query, out = _tile_bytes(64, traits.head_size), _tile_bytes(64, traits.value_size)
     rows = query + out * (1 + tiles.writes_stats) if backward else max(query, out)
     fixed = tiles.query_stages * tiles.consumers * rows + _CONTROL_BYTES
+    if traits.slices > 1:  # what the two warpgroups hand each other follows the control, which 1024 bytes hold
+        parcels = 4 * 64 * tiles.keys * 4 if backward else _tile_bytes(tiles.keys, 64) + 128 * 16
+        fixed += 1024 - _CONTROL_BYTES + parcels
     fixed += traits.stages_bias * tiles.bias_stages * _tile_bytes(64 * tiles.consumers, tiles.keys)
-    stage = _tile_bytes(tiles.keys, traits.head_size) + (values_bytes or _tile_bytes(tiles.keys, traits.value_size))
+    stage = _tile_bytes(tiles.keys, traits.head_size)
+    if not traits.values_in_keys:
+        stage += values_bytes or _tile_bytes(tiles.keys, traits.value_size)
     return replace(tiles, key_stages=min(tiles.key_stages, (_SHARED_BYTES - fixed) // stage))
 
 

@@ -14,6 +14,8 @@ _SHORT_KEYS = 2048
 class Traits(NamedTuple):
     head_size: int
     value_size: int
+    slices: int  # see `common.slices`
+    values_in_keys: bool
     packed_heads: int  # how many heads of a group share a warpgroup's 64 rows
     window: int | None  # the keys that one query can see, if the window alone makes it brief
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
@@ -55,8 +57,12 @@ class Traits(NamedTuple):
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
+            slices=common.slices(operands),
+            values_in_keys=common.has_values_in_keys(spec, operands),
             # A warp shares the hashes of dropout's columns, which differ by head.
-            packed_heads=1 if stages_bias or has_dropout else _packed_heads(sizes.group, window is not None),
+            packed_heads=1
+            if stages_bias or has_dropout
+            else _packed_heads(sizes.group, window is not None, spec.latent),
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
@@ -94,7 +100,8 @@ class Traits(NamedTuple):
         return 64 // self.packed_heads
 
 
-def _packed_heads(group: int, narrow: bool) -> int:
+def _packed_heads(group: int, narrow: bool, latent: bool) -> int:
     """More heads mean fewer tokens, and so fewer keys, which under a narrow window is worth some unused rows."""
     spare_rows = 9 if narrow else 1
-    return max(heads for heads in range(1, 17) if group % heads == 0 and 64 % heads <= spare_rows)
+    most = 64 if latent else 16  # one token of latent attention has the heads to fill a warpgroup
+    return max(heads for heads in range(1, most + 1) if group % heads == 0 and 64 % heads <= spare_rows)

@@ -1,6 +1,7 @@
 // Attention over a share of a row's keys: how any family stores it, and how the shares are merged.
 #pragma once
 
+#include "common/slices.cuh"
 #include "common/softmax.cuh"
 
 namespace jaxflash::cuda {
@@ -8,11 +9,11 @@ namespace jaxflash::cuda {
 // Stores one of a thread's two rows as it stands, unless `index` is negative. The whole warp calls this.
 template <int kValues>
 DEVICE void store_partial(const Partials& partials, i64 index, const Softmax& softmax, const float (&out)[kValues],
-                          int row) {
+                          int row, int slice) {
   const float2 state{softmax.pivot[row], quad_sum(softmax.sum[row])};
   if (index < 0) return;
-  store_row<kValueSize>(partials.outputs + index * kValueSize, out, row, 1);
-  if (lane_index() % 4 == 0) reinterpret_cast<float2*>(partials.softmax)[index] = state;
+  Slice<kValueSize>::store(partials.outputs + index * kValueSize, out, row, 1, slice);
+  if (lane_index() % 4 == 0 && slice == 0) reinterpret_cast<float2*>(partials.softmax)[index] = state;
 }
 
 // Four columns of a row's output over some of its keys.

@@ -8,9 +8,10 @@ namespace jaxflash::cuda::sm80 {
 
 struct Attention {
   using QueryTile = Tile<kQueries, kHeadWidth>;
+  using OutSlice = Slice<kValueSize>;
   static_assert(QueryTile::kBytes + KeyStream<true>::kBytes == kSharedBytes);
 
-  float out[kStrips][round_up(kValueSize, 16) / 2] = {};
+  float out[kStrips][OutSlice::kWidth / 2] = {};
   Softmax softmax[kStrips];
 
   // Takes in every `splits`-th tile of keys. The whole block calls this.
@@ -42,7 +43,7 @@ struct Attention {
       const auto key_scales = stream.scales<true>();
       const auto value_scales = stream.scales<false>();
       multiply<Over::kHead, kHeadSize>(scores, query, keys_as_factor(stream.take_keys()));
-      const auto values = stream.take_values();
+      const auto values = stream.take_values().shifted<OutSlice::kSecondStart / kInElement>(own_slice());
       if constexpr (kEightBits) scale_columns(scores, key_scales.spread());
       const int first = stream.first_key();
 #pragma unroll
@@ -65,7 +66,7 @@ struct Attention {
   DEVICE void store(const Params& p, const QueryBlock& block) const {
     block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
       const RowResult result = softmax[strip].finish(p, half, sink_of(p, block.batch, row.head));
-      store_row<kValueSize>(block.destination<kValueSize>(p, p.out, row), out[strip], half, result.factor);
+      OutSlice::store(block.destination<kValueSize>(p, p.out, row), out[strip], half, result.factor, own_slice());
       if (row.token < p.queries && lane_index() % 4 == 0)
         store_residuals(p, row_index(p, block.batch, row.token, row.head), result);
     });

@@ -65,7 +65,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_co
 
   block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
     const i64 index = row.token < p.queries ? row_index(p, split, row.token, row.head) : -1;
-    store_partial(splits.partials, index, attention.softmax[strip], attention.out[strip], half);
+    store_partial(splits.partials, index, attention.softmax[strip], attention.out[strip], half, own_slice());
   });
 }
 

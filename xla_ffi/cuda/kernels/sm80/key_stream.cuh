@@ -8,14 +8,17 @@ namespace jaxflash::cuda::sm80 {
 
 inline constexpr int kInElement = kEightBits ? 2 : 1;  // numbers in one element of a tile
 using KeyTile = Tile<kKeys, kHeadWidth / kInElement, Either<kEightBits, BytePair, Element>>;
-using ValueTile = Tile<kKeys, kValueWidth / kInElement, Either<kEightBits, BytePair, Element>>;
+using ValueTile =
+    Tile<kKeys, (kValuesInKeys ? kHeadWidth : kValueWidth) / kInElement, Either<kEightBits, BytePair, Element>>;
 
 // Each step takes its keys and its values, in the order that kKeysLead says. Taking one frees the other's buffer, so
-// all buffers but one are always being filled. The whole block calls every function.
+// all buffers but one are always being filled. With kValuesInKeys, a stage is one buffer. The whole block calls every
+// function.
 template <bool kKeysLead>
 class KeyStream {
  public:
-  static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes, kBytes = kStages * kStageBytes;
+  static constexpr int kStageBytes = KeyTile::kBytes + (kValuesInKeys ? 0 : ValueTile::kBytes),
+                       kBytes = kStages * kStageBytes;
 
   // Visits every `splits`-th tile. `fetch_own` starts the block's other copies behind the first of the stream's.
   template <typename FetchOwn>
@@ -33,19 +36,19 @@ class KeyStream {
 #pragma unroll
     for (int stage = 0; stage <= kAhead; ++stage) ahead_[stage] = look_ahead();
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < kStages - kValuesInKeys; ++stage) {
       // The branches also keep later addresses from being worked out before the first copy.
       const bool exists = walk_.includes(ahead_[stage].step);
       if (exists) fetch<kKeysLead>(ahead_[stage], stage);
       if (stage == 0) fetch_own();
       commit_copies();
-      if (stage + 1 == kStages) break;
+      if (stage + 1 == kStages || kValuesInKeys) continue;
       if (exists) fetch<!kKeysLead>(ahead_[stage], stage);
       commit_copies();
     }
   }
 
-  DEVICE void await_own() const { await_copies<2 * kStages - 2>(); }
+  DEVICE void await_own() const { await_copies<kPending>(); }
 
   DEVICE ~KeyStream() { await_copies(); }
 
@@ -54,7 +57,9 @@ class KeyStream {
   DEVICE bool mixed() const { return ahead_[0].step.mixed; }
 
   DEVICE View<KeyTile> take_keys() { return {take<true>(), 0, 0, anew(lane_index())}; }
-  DEVICE View<ValueTile> take_values() { return {take<false>(), 0, 0, anew(lane_index())}; }
+  DEVICE View<ValueTile> take_values() {
+    return {kValuesInKeys ? tile<false>(stage_) : take<false>(), 0, 0, anew(lane_index())};
+  }
 
   // Starts loading the scales of the present tile of an 8-bit cache. A key that is not read may have a NaN there.
   template <bool kOfKeys>
@@ -82,6 +87,8 @@ class KeyStream {
  private:
   static constexpr int kKeysPerLane = ceil_div(kKeys, 32);
   static_assert(!(kPaged || kEightBits) || kKeysPerLane <= 2);
+  static constexpr int kPending = (kValuesInKeys ? kStages : 2 * kStages) - 2;  // buffers, behind the one being taken
+  static_assert(kPending >= 0 && (kKeysLead || !kValuesInKeys));
   static constexpr int kAhead = kStages + kPaged;
 
   struct Ahead {
@@ -115,7 +122,7 @@ class KeyStream {
     if constexpr (kOfKeys) {
       return KeyTile{memory_ + stage * kStageBytes};
     } else {
-      return ValueTile{memory_ + stage * kStageBytes + KeyTile::kBytes};
+      return ValueTile{memory_ + stage * kStageBytes + (kValuesInKeys ? 0 : KeyTile::kBytes)};
     }
   }
 
@@ -141,11 +148,11 @@ class KeyStream {
 
   template <bool kOfKeys>
   DEVICE auto take() const {
-    await_copies<2 * kStages - 2>();
+    await_copies<kPending>();
     tile<kOfKeys>(stage_).settle();
     __syncthreads();
     if constexpr (kOfKeys == kKeysLead) {
-      fetch<!kOfKeys>(ahead_[kStages - 1], (stage_ ? stage_ : kStages) - 1);
+      fetch<kValuesInKeys || !kOfKeys>(ahead_[kStages - 1], (stage_ ? stage_ : kStages) - 1);
     } else {
       fetch<!kOfKeys>(ahead_[kStages], stage_);
     }

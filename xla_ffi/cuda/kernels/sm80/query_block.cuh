@@ -2,6 +2,7 @@
 // of heads shares each read of the keys, and a tile covers few positions.
 #pragma once
 
+#include "common/slices.cuh"
 #include "common/softmax.cuh"
 #include "sm80/lines.cuh"
 #include "sm80/tile.cuh"
@@ -9,8 +10,10 @@
 
 namespace jaxflash::cuda::sm80 {
 
-// Each warp has kStrips strips of 16 rows.
-inline constexpr int kStrips = kQueries / kWarps / 16;
+// Each warp has kStrips strips of 16 rows. With two slices, neighbouring warps find the same scores.
+inline constexpr int kStrips = kQueries * kSlices / kWarps / 16;
+
+DEVICE int own_slice() { return warp_index() % kSlices; }
 
 using QueryLines = Lines<Side::kQuery, kStrips>;
 
@@ -38,7 +41,7 @@ struct QueryBlock {
     return {row(p, 0).token, min(row(p, kQueries - 1).token + 1, kTasks ? end_token : p.queries)};
   }
 
-  DEVICE static u32 first_of_warp() { return warp_index() * kStrips * 16; }
+  DEVICE static u32 first_of_warp() { return warp_index() / kSlices * kStrips * 16; }
 
   // Calls visit(strip, half, row) for each row that this thread holds a part of. Its token may be past the last.
   template <typename Visit>

@@ -6,6 +6,7 @@ namespace jaxflash::cuda::sm80 {
 
 using QueryTile = Tile<kQueries, kHeadWidth>;
 using DOutTile = Tile<kQueries, kValueWidth>;
+using QuerySlice = Slice<kHeadSize>;
 static_assert(QueryTile::kBytes + DOutTile::kBytes + KeyStream<false>::kBytes == kSharedBytes);
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void query_gradient(const __grid_constant__ Params p,
@@ -27,7 +28,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void query_gradient(const _
     stats[strip][half] = RowStats::load(p, RowStats::index(p, block.batch, row.head, min(row.token, p.queries - 1)));
   });
 
-  float d_query[kStrips][round_up(kHeadSize, 16) / 2] = {}, d_scale[kStrips][2] = {};
+  float d_query[kStrips][QuerySlice::kWidth / 2] = {}, d_scale[kStrips][2] = {};
   for (; stream.more(); stream.advance()) {
     float d_weights[kStrips][kKeys / 2] = {}, dots[kStrips][kKeys / 2] = {};
     const auto values = stream.take_values();
@@ -57,12 +58,15 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void query_gradient(const _
           });
     }
     if constexpr (kWantsQuery)
-      multiply<Over::kTokens, kKeys>(d_query, [&](int strip, int k) { return d_dots[strip][k]; }, keys.right());
+      multiply<Over::kTokens, kKeys>(
+          d_query, [&](int strip, int k) { return d_dots[strip][k]; },
+          keys.shifted<QuerySlice::kSecondStart>(own_slice()).right());
   }
 
   block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
     if constexpr (kWantsQuery)
-      store_row<kHeadSize>(block.destination<kHeadSize>(p, p.d_query, row), d_query[strip], half, dot_factor(p));
+      QuerySlice::store(block.destination<kHeadSize>(p, p.d_query, row), d_query[strip], half, dot_factor(p),
+                        own_slice());
     if constexpr (kWantsScale) {
       const float sum = quad_sum(d_scale[strip][half]);
       if (row.token < p.queries && lane_index() % 4 == 0)

@@ -22,7 +22,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_c
     Attention attention;
     attention.run(p, block, task.split, task.splits);
     find_block().for_own_rows(p, [&](int strip, int half, QueryRow row) {
-      store_task_row(p, tasks, task, row.token, row.head, attention.softmax[strip], attention.out[strip], half);
+      store_task_row(p, tasks, task, row.token, row.head, attention.softmax[strip], attention.out[strip], half,
+                     own_slice());
     });
     __syncthreads();
   }

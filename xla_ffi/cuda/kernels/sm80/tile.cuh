@@ -114,6 +114,12 @@ struct View {
   Whole tile;
   u32 row = 0, column = 0, lane = lane_index();
 
+  // Moved across by so many steps. A step that ends within a slab needs the slower way to find addresses.
+  template <int kStep>
+  DEVICE View<Whole, kStep % 64 ? 48 : 64> shifted(int steps) const {
+    return {tile, row, column + steps * kStep, lane};
+  }
+
   // As the left factor [m, k] or the right factor [k, n] of a product, or as their transposes.
   DEVICE auto left() const {
     return [*this](int m, int k) { return load<true, false>(m, k); };

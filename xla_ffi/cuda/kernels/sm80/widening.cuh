@@ -50,8 +50,8 @@ DEVICE auto widened_keys(const View<Bytes>& view) {
 
 // Like the `right` of a view of 16-bit values. A row's own scale goes into its values, since it could take the weights
 // out of float16's range.
-template <typename Bytes>
-DEVICE auto widened_values(const View<Bytes>& view, const Scales& scales) {
+template <typename Bytes, int kWidth>
+DEVICE auto widened_values(const View<Bytes, kWidth>& view, const Scales& scales) {
   return [view, scales](int k, int n) {
     u32 words[2];
     load_two_matrices_transposed(words, view.rows_of_chunk(k, n));
@@ -80,8 +80,8 @@ DEVICE auto keys_as_factor(const View<Whole>& view) {
   }
 }
 
-template <typename Whole>
-DEVICE auto values_as_factor(const View<Whole>& view, const Scales& scales) {
+template <typename Whole, int kWidth>
+DEVICE auto values_as_factor(const View<Whole, kWidth>& view, const Scales& scales) {
   if constexpr (kEightBits) {
     return widened_values(view, scales);
   } else {

@@ -3,6 +3,7 @@
 // dQ stays in registers until it is whole, so it needs no float32 buffer and its sums have a fixed order. With
 // kWritesStats this kernel also finds the row statistics, which saves a pass over dO.
 #include "common/score_gradient.cuh"
+#include "sm90/parcel.cuh"
 #include "sm90/query_major.cuh"
 
 namespace jaxflash::cuda {
@@ -56,6 +57,30 @@ DEVICE void find_stats(const QueryWalk<Rows>& walk, RowStats (&stats)[2]) {
   }
 }
 
+// Warpgroups that share their rows make one of a tile's two products each, and swap the results.
+template <int kValues>
+DEVICE void share_products(QueryWalk<Rows>& walk, float (&dots)[kValues], float (&d_weights)[kValues]) {
+  // Tiles take turns between two pairs of parcels, so that one barrier is enough.
+  auto& parcels = walk.shared.template spare<Parcel<float, kValues>[2][2]>()[walk.use % 2];
+  if (uniform(own_slice()) == 0) {
+    begin_products();
+    multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
+    commit_products();
+    await_products<0>(dots);
+    parcels[0].put(dots);
+    named_sync(1, 256);
+    parcels[1].get(d_weights);
+  } else {
+    begin_products();
+    multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
+    commit_products();
+    await_products<0>(d_weights);
+    parcels[1].put(d_weights);
+    named_sync(1, 256);
+    parcels[0].get(dots);
+  }
+}
+
 // The gradient of a tile's dot products, less the factor `scale`. The products for `dots` and `d_weights` are in
 // flight.
 DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&stats)[2], float (&dots)[kKeyTile / 2],
@@ -98,7 +123,7 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
         const float d_score = pair.weight * excess(i);
         d_scaled[i % 2] = d_score * pair.slope;
         // A hidden score may be of a row that the packing left over, whose products are of stale memory.
-        if (kWantsBias && visible[i]) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
+        if (kWantsBias && visible[i] && own_slice() == 0) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
         if constexpr (kWantsScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
@@ -108,11 +133,11 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
 }
 
 DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
-  QueryWalk<Rows> walk{p, plan, shared, consumer};
+  QueryWalk<Rows> walk{p, plan, shared, consumer / kSlices};
   while (walk.next()) {
     RowStats stats[2];
     find_stats(walk, stats);
-    float d_query[kHeadWidth / 2] = {}, d_scale[2] = {};
+    float d_query[Slice<kHeadSize>::kWidth / 2] = {}, d_scale[2] = {};
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
       if (tile < walk.begin || tile >= walk.end) {
@@ -124,15 +149,19 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       shared.key_ring.await_full(walk.use);
       shared.value_ring.await_full(walk.use);
       const KeyStep step = walk.step(tile);
-      begin_products();
-      multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
-      commit_products();
-      multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
-      commit_products();
+      if constexpr (kSlices == 1) {
+        begin_products();
+        multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
+        commit_products();
+        multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
+        commit_products();
+      } else {
+        share_products(walk, dots, d_weights);
+      }
       differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale);
       if constexpr (kWantsQuery) {
         begin_products(d_dots, d_query);
-        multiply_add(d_query, d_dots, walk.keys(walk.use));
+        multiply_add(d_query, d_dots, walk.keys(walk.use).slice(consumer % kSlices));
         commit_products();
         await_products<0>(d_query);
       }

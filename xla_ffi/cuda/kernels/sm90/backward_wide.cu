@@ -1,7 +1,7 @@
 // dK and dV on Hopper for heads too wide for one thread to sum both.
 //
 // The two consumers share 64 keys. The first finds the weights and sums dV. It hands the weights to the second, which
-// finds their gradient and sums dK.
+// finds their gradient and sums dK. Heads above 256 take one launch for each slice of their columns.
 #include "sm90/key_gradients.cuh"
 
 namespace jaxflash::cuda {
@@ -12,11 +12,11 @@ struct Shared {
   KeyMajorControl control;
   Ring<2> factor_ring;
 };
-static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 && kConsumers == 2);
+static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 && kConsumerGroups == 2);
 
 struct StepView {
   u32 use, stage, key_stage;
-  int batch;
+  int batch, slice;
   Lines& lines;
 
   DEVICE Step start(const Params& p, Shared& shared) const {
@@ -29,7 +29,7 @@ struct StepView {
   }
 };
 
-DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, float (&d_value)[kValueWidth / 2]) {
+DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, KeyGradient<false>::Values& d_value) {
   KeyMajorBuffers& buffers = shared.buffers;
   float dots[kQueryTile / 2];
   u32 weights[kQueryTile / 4];
@@ -51,13 +51,13 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
   }
   if constexpr (kWantsValue) {
     begin_products(weights, d_value);
-    multiply_add(d_value, weights, buffers.d_outs[view.stage]);
+    multiply_add(d_value, weights, buffers.d_outs[view.stage].slice(view.slice));
     commit_products();
     await_products<0>(d_value);
   }
 }
 
-DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, float (&d_key)[kHeadWidth / 2]) {
+DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, KeyGradient<true>::Values& d_key) {
   KeyMajorBuffers& buffers = shared.buffers;
   float d_weights[kQueryTile / 2], factors[kQueryTile / 2];
   u32 d_dots[kQueryTile / 4];
@@ -75,7 +75,7 @@ DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, f
   await_products<0>(d_weights);
   step.differentiate(deltas, factors, d_weights, d_dots);
   begin_products(d_dots, d_key);
-  multiply_add(d_key, d_dots, buffers.queries[view.stage]);
+  multiply_add(d_key, d_dots, buffers.queries[view.stage].slice(view.slice));
   commit_products();
   shared.factor_ring.release(view.use);
   await_products<0>(d_key);
@@ -88,12 +88,12 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
     Lines lines;
     find_lines(p, work, work.first_key, lines);
-    float sums[(kForKeys ? kHeadWidth : kValueWidth) / 2] = {};
+    typename KeyGradient<kForKeys>::Values sums = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) {
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
-      const StepView view{use, stage, key_stage, work.batch, lines};
+      const StepView view{use, stage, key_stage, work.batch, plan.slice, lines};
       if constexpr (!kForKeys) add_to_values(p, shared, view, sums);
       if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, sums);
       __syncwarp();

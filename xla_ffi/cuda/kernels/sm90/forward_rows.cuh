@@ -8,6 +8,7 @@ namespace jaxflash::cuda {
 
 using QueryTile = Tile<64, kHeadWidth>;
 using OutTile = Tile<64, kValueWidth>;
+using OutSums = float[Slice<kValueSize>::kWidth / 2];
 
 union Rows {
   static constexpr bool kHasResult = !kTasks;  // a box of the copy engine would overrun a task's last token
@@ -38,11 +39,11 @@ class RowEnding {
     pin(factors_);
   }
 
-  DEVICE void store(QueryWalk<Rows>& walk, const float (&out)[kValueWidth / 2]) const {
+  DEVICE void store(QueryWalk<Rows>& walk, const OutSums& out) const {
     const Params& p = walk.p;
     walk.store(out, factors_);
     // After the store, whose fence would wait for this.
-    if (row_.token < p.queries && lane_index() % 4 < 2)
+    if (row_.token < p.queries && lane_index() % 4 < 2 && own_slice() == 0)
       store_residuals(p, row_index(p, row_.batch, row_.token, row_.head), result_);
     __syncwarp();  // lets the compiler keep the walk in uniform registers
   }
@@ -56,12 +57,12 @@ class RowEnding {
 };
 
 // Stores the rows of a task straight from the registers, and moves on.
-DEVICE void store_task(QueryWalk<Rows>& walk, const Softmax& softmax, const float (&out)[kValueWidth / 2]) {
+DEVICE void store_task(QueryWalk<Rows>& walk, const Softmax& softmax, const OutSums& out) {
   if (walk.own_tokens() > 0) {
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
       const QueryPlace row = walk.row(index);
-      store_task_row(walk.p, walk.plan.tasks, walk.task(), row.token, row.head, softmax, out, index);
+      store_task_row(walk.p, walk.plan.tasks, walk.task(), row.token, row.head, softmax, out, index, own_slice());
     }
   }
   walk.finish();

@@ -115,29 +115,30 @@ struct Step {
 // dK or dV of the 64 keys that a warpgroup holds.
 template <bool kOfKeys>
 struct KeyGradient {
-  static constexpr int kSize = kOfKeys ? kHeadSize : kValueSize, kValues = (kOfKeys ? kHeadWidth : kValueWidth) / 2;
+  static constexpr int kSize = kOfKeys ? kHeadSize : kValueSize, kValues = Slice<kSize>::kWidth / 2;
   using Values = float[kValues];
 
   // `slab` counts the tile's keys by 64. Each thread's values are 128 vectors apart.
   DEVICE static float4* sums_at(const KeyMajor& plan, int place, int slab) {
-    constexpr int kSlabVectors = 16 * (kHeadWidth + kValueWidth);
-    const i64 start = (i64(place) * (kKeyTile / 64) + slab) * kSlabVectors + (kOfKeys ? 0 : 16 * kHeadWidth);
+    constexpr int kKeyVectors = 16 * Slice<kHeadSize>::kWidth,
+                  kSlabVectors = kKeyVectors + 16 * Slice<kValueSize>::kWidth;
+    const i64 start = (i64(place) * (kKeyTile / 64) + slab) * kSlabVectors + (kOfKeys ? 0 : kKeyVectors);
     return reinterpret_cast<float4*>(plan.key_sums) + start + threadIdx.x % 128;
   }
 
-  DEVICE static void store(const Params& p, int batch, int kv_head, int first_key, const Values& values) {
+  DEVICE static void store(const Params& p, int batch, int kv_head, int first_key, int slice, const Values& values) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int key = first_key + own_first_row() + 8 * row;
       Element* to = static_cast<Element*>(kOfKeys ? p.d_key : p.d_value) +
                     ((i64(batch) * p.keys + key) * p.kv_heads + kv_head) * kSize;
-      store_row<kSize>(key < p.keys ? to : nullptr, values, row, kOfKeys ? dot_factor(p) : weight_factor(p));
+      Slice<kSize>::store(key < p.keys ? to : nullptr, values, row, kOfKeys ? dot_factor(p) : weight_factor(p), slice);
     }
   }
 
   // Stores it, or adds it to the sums where several blocks share these keys.
   DEVICE static void finish(const Params& p, const KeyMajor& plan, const Work& work, int slab, const Values& values) {
-    if (work.sums < 0) return store(p, work.batch, work.kv_head, work.first_key + 64 * slab, values);
+    if (work.sums < 0) return store(p, work.batch, work.kv_head, work.first_key + 64 * slab, plan.slice, values);
     float4* const sums = sums_at(plan, work.sums, slab);
 #pragma unroll
     for (int i = 0; i < kValues; i += 4)
@@ -154,7 +155,7 @@ struct KeyGradient {
         values[i] += four.x, values[i + 1] += four.y, values[i + 2] += four.z, values[i + 3] += four.w;
       }
     }
-    store(p, job.batch, job.part, job.rank * kKeyTile + 64 * slab, values);
+    store(p, job.batch, job.part, job.rank * kKeyTile + 64 * slab, plan.slice, values);
   }
 };
 

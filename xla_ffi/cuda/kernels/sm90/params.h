@@ -56,6 +56,7 @@ struct KeyMajor {
   float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
   float* key_sums;      // [tiles that are dealt out in shares, slots], each dK and dV in fragment order
   int slots;            // 1, or one for each share where the order of sums must be fixed
+  int slice;            // of the columns, which this launch sums
 };
 
 // For the kernel that gives a block a tile of the bias's gradient.

@@ -8,11 +8,14 @@
 
 namespace jaxflash::cuda {
 
-inline constexpr int kWarpgroups = 1 + kConsumers + (kAdderRegisters > 0);
+// A consumer is one warpgroup, or two that share its rows where heads are wide: see common/slices.cuh.
+inline constexpr int kConsumerGroups = kConsumers * kSlices;
+inline constexpr int kWarpgroups = 1 + kConsumerGroups + (kAdderRegisters > 0);
 inline constexpr int kThreads = 128 * kWarpgroups;
-inline constexpr int kConsumerWarps = 4 * kConsumers;
+inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 
 DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
+DEVICE int own_slice() { return kSlices == 1 ? 0 : threadIdx.x / 256; }
 
 struct NoRole {
   DEVICE void operator()() const {}
@@ -23,14 +26,14 @@ struct NoRole {
 template <typename Produce, typename Consume, typename Add = NoRole>
 DEVICE void split_roles(Produce produce, Consume consume, Add add = {}) {
   constexpr int kPool = 65536 / kThreads / 8 * 8 * kWarpgroups;
-  constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kAdderRegisters) / kConsumers / 8 * 8;
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kAdderRegisters) / kConsumerGroups / 8 * 8;
   fence_async_proxy();  // for the barriers just initialised
   __syncthreads();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     give_up_registers<kProducerRegisters>();
     produce(uniform(warp_in_warpgroup()));
-  } else if (kAdderRegisters && warpgroup > kConsumers) {
+  } else if (kAdderRegisters && warpgroup > kConsumerGroups) {
     if constexpr (kAdderRegisters) give_up_registers<kAdderRegisters>();
     add();
   } else {

@@ -32,7 +32,7 @@ struct QueryMajorShared {
 
   Rows rows[kQueryStages][kConsumers];
   KeyTile keys[kKeyStages];
-  ValueTile values[kKeyStages];
+  Tiles<ValueTile, kValuesInKeys ? 0 : kKeyStages> values;
   Tiles<BiasTile, kBiasStages> bias;
   Ring<kQueryStages> row_ring;
   Barrier results[kQueryStages];
@@ -41,6 +41,13 @@ struct QueryMajorShared {
   Work work[kQueryStages];
   KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
   Task tasks[kQueryStages];
+
+  // What a kernel keeps in the shared memory after this.
+  template <typename T>
+  DEVICE T& spare() {
+    static_assert(sizeof(*this) + sizeof(T) <= kMaxSharedBytes);
+    return *reinterpret_cast<T*>(this + 1);
+  }
 
   DEVICE void init() {
     static_assert(sizeof(*this) <= kMaxSharedBytes);
@@ -133,10 +140,10 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
           shared.bias[shared.bias_ring.stage(use)].load(plan.bias, {key, token, bias_plane}, done);
         }
       }
-      shared.value_ring.await_empty(use);
-      if constexpr (!kFp8) {
+      if constexpr (!kValuesInKeys) shared.value_ring.await_empty(use);
+      if constexpr (!kFp8 && !kValuesInKeys) {
         place.load(shared.values[stage], plan.value, shared.value_ring.filled(use), [] {});
-      } else if (elected()) {
+      } else if (kFp8 && elected()) {
         shared.value_ring.filled(use).expect(sizeof(ValueTile));
         const Fp8Values* const from = Fp8Values::stored(p, plan, batch, kv_head, key);
         load_bytes(shared_address(&shared.values[stage]), from, sizeof(ValueTile), shared.value_ring.filled(use));
@@ -215,7 +222,9 @@ struct QueryWalk {
   }
 
   DEVICE KeyTile& keys(u32 which) const { return shared.keys[shared.key_ring.stage(which)]; }
-  DEVICE ValueTile& values(u32 which) const { return shared.values[shared.value_ring.stage(which)]; }
+  DEVICE ValueTile& values(u32 which) const {
+    return kValuesInKeys ? reinterpret_cast<ValueTile&>(keys(which)) : shared.values[shared.value_ring.stage(which)];
+  }
 
   // Valid from the arrival of the current keys until their release.
   DEVICE KeyStep step(int tile) const {
@@ -266,7 +275,7 @@ struct QueryWalk {
   // Stores the result, each row times its factor, and moves on.
   template <int N>
   DEVICE void store(const float (&result)[N], const float (&factors)[2]) {
-    rows().result().template write_all<Element>(result, factors);
+    rows().result().slice(own_slice()).template write_all<Element>(result, factors);
     fence_async_proxy();
     finish();
   }

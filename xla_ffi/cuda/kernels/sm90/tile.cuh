@@ -1,7 +1,7 @@
 // Tiles of 16-bit numbers in shared memory, and the products over them.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/slices.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/pipeline.cuh"
@@ -25,13 +25,19 @@ template <int kRowCount, int kColumnCount>
 struct alignas(1024) Tile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount, kSlabs = ceil_div(kColumns, 64);
   static constexpr u32 kSlabBytes = kRows * 128;
-  static_assert(kRows % 8 == 0 && kRows <= 256 && kColumns % 16 == 0);
+  static_assert(kRows % 8 == 0 && kColumns % 16 == 0);
 
   u8 bytes[kSlabs * kSlabBytes];
 
   DEVICE u32 address(int row = 0, int slab = 0) const { return shared_address(this) + slab * kSlabBytes + row * 128; }
 
+  DEVICE auto& slice(int index) {
+    using Part = Slice<kColumns>;
+    return *reinterpret_cast<Tile<kRows, Part::kWidth>*>(bytes + Part::start(index) / 64 * kSlabBytes);
+  }
+
   DEVICE void load(const TensorMap& map, Coordinates at, Barrier& done, int first_row = 0) {
+    static_assert(kRows <= 256);  // the largest box
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab, at.x[0] += 64) load_box(address(first_row, slab), &map, at, done);
   }
