@@ -13,7 +13,7 @@ from contract.functions import assert_close, check, inputs, normal, plain, resul
 from jaxflash import masks, scores
 
 BF16, FP16 = jnp.bfloat16, jnp.float16
-REFUSING = {"ascend", "cuda", "cuda_sm80"}
+REFUSING = {"ascend", "tpu"}
 slow = pytest.mark.slow
 
 
@@ -134,6 +134,40 @@ def test_a_hidden_pair_may_be_nan(implementation, tokens, dtype):
     attend = functools.partial(jaxflash.attention, implementation=implementation)
     got = results(attend, functools.partial(make, False), arrays, tables)
     assert_close(got, results(plain, functools.partial(make, True), arrays, tables), dtype)
+
+
+@pytest.mark.parametrize("reproducible", [pytest.param(False, marks=slow), True])
+def test_gradients_of_every_pattern_of_index(implementation, tokens, reproducible):
+    if support.runs_on_gpu(implementation):
+        tokens = 1100  # where Hopper sums them in either of its kernels
+
+    def make(number, of_head, of_query, of_key, of_diagonal, of_pair):
+        def score_mod(s, b, h, q, k):
+            bias = number * (k % 2) + of_head[b, h] * (k % 3) + of_query[h, q] * (k % 5) + of_key[b, k]
+            return s + (bias + of_diagonal[k - q + tokens] + of_pair[q // 50 % 3, k % 7]) / 4
+
+        return {"score_mod": score_mod, "is_causal": True, "query_offset": 11}
+
+    shapes = (), (2, 4), (4, tokens + 11), (2, tokens + 7), (2 * tokens + 7,), (3, 7)
+    arrays, tables = inputs(tokens, tokens + 7, dtype=FP16), [normal(3, *shape) for shape in shapes]
+    attend = functools.partial(jaxflash.attention, implementation=implementation, reproducible=reproducible)
+    got = results(attend, make, arrays, tables)
+    assert_close(got, results(plain, make, arrays, tables), FP16)
+    if reproducible and support.runs_on_gpu(implementation):
+        np.testing.assert_equal(results(attend, make, arrays, tables), got)
+
+
+@slow
+@pytest.mark.parametrize("shape", [(70, 9000), (9000, 70)], ids=["keys", "queries"])
+def test_a_mask_that_shows_a_short_part_of_a_long_side(implementation, tokens, shape):
+    if support.is_emulated(implementation):
+        pytest.skip("too long to emulate")
+
+    def mask_mod(b, h, q, k):
+        short, long = (q, k) if shape[0] < shape[1] else (k, q)
+        return (abs(long - 4000 * b - 3 * short) < 150) & (short % 64 > 2)
+
+    check(implementation, lambda: {"mask_mod": mask_mod}, inputs(*shape, heads=2, kv_heads=1, dtype=BF16))
 
 
 def _positional(table):

@@ -74,6 +74,16 @@ Params WithSummaries(const Launcher& launcher, const Problem& problem) {
   return p;
 }
 
+void ClearCapturedSums(const Launcher& launcher, const BackwardProblem& problem, Params& p) {
+  for (int i = 0; i < kMaxTail; ++i) {
+    if (!p.d_captured[i]) continue;
+    const int64_t elements = problem.captured_layout[i].elements;
+    launcher.Zero(p.d_captured[i], elements * sizeof(float));
+    p.exact_sums[i] = launcher.Scratch<long long>(problem, "exact_sums_" + std::to_string(i), elements * kLimbs);
+    if (p.exact_sums[i]) launcher.Zero(p.exact_sums[i], elements * kLimbs * sizeof(long long));
+  }
+}
+
 }  // namespace
 
 Params MakeParams(const Launcher& launcher, const ForwardProblem& problem) {
@@ -93,6 +103,7 @@ Params MakeParams(const Launcher& launcher, const BackwardProblem& problem) {
   p.stat_delta = launcher.Scratch<float>(problem, "stat_delta", rows);
   p.stat_max = launcher.Scratch<float>(problem, "stat_max", rows);
   p.stat_d_scale = launcher.Scratch<float>(problem, "stat_d_scale", rows);
+  ClearCapturedSums(launcher, problem, p);
   return p;
 }
 
@@ -104,6 +115,15 @@ Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t r
 void PrepareRows(const Launcher& launcher, const Params& p, float* accumulator, int floats_per_row) {
   const int64_t blocks = int64_t{p.batch} * p.heads * (p.padded_queries / kStatsPadding);
   launcher.Launch({"rows", "prepare_rows"}, blocks, 0, p, accumulator, floats_per_row);
+}
+
+void RoundCapturedSums(const Launcher& launcher, const BackwardProblem& problem, const Params& p) {
+  for (int i = 0; i < kMaxTail; ++i) {
+    if (!p.exact_sums[i]) continue;
+    const int64_t elements = problem.captured_layout[i].elements;
+    launcher.Launch({"round_sums", "round_sums"}, CeilDiv(elements, kRoundedAtOnce), 0, p.d_captured[i],
+                    p.exact_sums[i], elements);
+  }
 }
 
 void SumHeads(const Launcher& launcher, const Params& p) {

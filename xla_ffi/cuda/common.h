@@ -16,6 +16,9 @@ Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t r
 // Writes the row statistics, and clears `floats_per_row` of `accumulator` for each padded row.
 void PrepareRows(const Launcher& launcher, const Params& params, float* accumulator = nullptr, int floats_per_row = 0);
 
+// Finishes the gradients of a `score_mod`'s arrays, where they were summed exactly.
+void RoundCapturedSums(const Launcher& launcher, const BackwardProblem& problem, const Params& params);
+
 // Sums the gradients of sinks and scales from the row statistics, if either is wanted.
 void SumHeads(const Launcher& launcher, const Params& params);
 

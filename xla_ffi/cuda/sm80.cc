@@ -71,6 +71,7 @@ void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem) {
   if (launcher.HasProgram("query_gradient")) LaunchOverQueries(launcher, {"query_gradient", "query_gradient"}, p);
   if (launcher.HasProgram("bias_gradient")) BiasGradientSm80(launcher, problem, p);
   SumHeads(launcher, p);
+  RoundCapturedSums(launcher, problem, p);
 }
 
 void BiasGradientSm80(const Launcher& launcher, const BackwardProblem& problem, const Params& p) {

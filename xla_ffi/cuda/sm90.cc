@@ -210,6 +210,7 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     LaunchQueryMajor(launcher, {"queries", "backward_queries"}, problem, params, params.padded_queries, params.d_query,
                      problem.head_size);
   }
+  RoundCapturedSums(launcher, problem, params);
   if (launcher.HasProgram("keys")) {
     for (int slice = 0; slice < launcher.Setting("keys_slices"); ++slice)
       LaunchKeyMajor(launcher, problem, params, d_query_sums, slice);

@@ -22,6 +22,7 @@ from jaxflash.core.spec import MAX_OFFSET, MAX_TOKENS
 _CHEAP_FOR_FLOATS = frozenset(
     ("add", "sub", "mul", "neg", "abs", "min", "max", "select_n", "convert_element_type", "pvary", "square")
 )
+_MARGIN = 288
 _RESHAPES = ("broadcast_in_dim", "reshape", "convert_element_type")
 
 
@@ -90,7 +91,8 @@ class Lowering:
         self._is_inline: dict[Value, bool] = {}
         for value in nodes.in_order([result]):
             self._is_inline[value] = self._stays_in_kernel(value)
-        self._arrays: dict[Value, tuple[int, int]] = {}  # the number of each hoisted value, and its count of entries
+        # The number of each hoisted value, its count of entries, and the place of the first that is no margin.
+        self._arrays: dict[Value, tuple[int, int, int]] = {}
         self._nodes: dict[Value, Nodes] = {}
         self._steps: list[Value] = []  # those that the kernel computes, in order
         self._lookups: dict[Value, tuple[Node, Node]] = {}  # each element read from a table, and whether it counts
@@ -184,11 +186,14 @@ class Lowering:
             raise Untranslatable("an index into an array")
         if table not in self._arrays:
             array = hoisting.compute(table, self.frame)
-            self._arrays[table] = self.captured.add(array), array.shape[len(self.frame.batch) + 1]
-        number, count = self._arrays[table]
+            margins = _margins(side, array.shape[-1]) if self.name == "score_mod" and not table.shape else (0, 0)
+            if any(margins):
+                array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [margins])
+            self._arrays[table] = self.captured.add(array), array.shape[len(self.frame.batch) + 1], margins[0]
+        number, count, first = self._arrays[table]
         if count * math.prod(table.shape) > INT_MAX:
             raise Untranslatable(f"a table of more than {INT_MAX} elements for each head")
-        axes = [(count, self.captured.index(side)), *zip(table.shape, indices, strict=True)]
+        axes = [(count, self.captured.index(side) + first), *zip(table.shape, indices, strict=True)]
         if type_ == "bool":
             return nodes.lookup(number, "int", axes, (0, 1))
         return nodes.lookup(number, type_, axes)
@@ -249,6 +254,11 @@ class Lowering:
         traced = jax.make_jaxpr(pull_back)(*types)
         terms = translation.translate_jaxpr(traced.jaxpr, traced.consts, [cotangent, *map(self._read, step.operands)])
         return list(zip((one for one, moves in zip(step.operands, moving, strict=True) if moves), terms, strict=True))
+
+
+def _margins(side: str, count: int) -> tuple[int, int]:
+    """Room in a long array for the tiles that overhang the last token, so that a kernel need not clamp its index."""
+    return (0, 0) if count < 3 * _MARGIN else (_MARGIN * (side == "diagonal"), _MARGIN)
 
 
 def _typed(element: Node, dtype: Any) -> Node:

@@ -16,6 +16,7 @@ from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Op
 
 SERVES = BASICS | SERVING | fp8.SCALES | {"softcap", "alibi_slopes", "dropout_rate", "dropout_seeds", "d_bias"}
 SERVES |= {"left_sides", "right_sides", "wants_max_logit", "latent", "batch_invariant"}
+SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 
 # Kernels move rows in pieces of so many numbers. Other head sizes are padded with a copy.
 _HEAD_ALIGNMENT = 8

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflash.backends.cuda import headers
+from jaxflash.backends.cuda import functions, headers
 from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core import paging
@@ -85,6 +85,8 @@ def has_factored_scores(spec: Spec, operands: Operands) -> bool:
     """Whether a constant factor of the scores, the scale or the cap, can fold into the exponent."""
     if not _has_plain_scale(spec, operands) or operands.bias is not None:
         return False
+    if spec.score_mod:
+        return functions.only_adds(spec.score_mod) and spec.softcap is None and operands.alibi_slopes is None
     if spec.softcap is None:
         return True
     # The cap then multiplies the error of the hardware's tanh, which only 16 bits and a small cap can hide.
@@ -93,7 +95,9 @@ def has_factored_scores(spec: Spec, operands: Operands) -> bool:
 
 def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     """The options that are compiled in. Sinks and static windows are cheap enough to read at run time."""
+    sizes = Sizes.of(spec, operands)
     return {
+        **functions.generated_headers(spec, operands, sizes.queries, sizes.keys),
         "Element": _TYPE_NAMES[operands.query.dtype.name],
         "KeyElement": _TYPE_NAMES[operands.key.dtype.name],
         "BiasElement": "float" if operands.bias is None else _TYPE_NAMES[operands.bias.dtype.name],
@@ -109,7 +113,8 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kHasSoftcap": spec.softcap is not None,
         "kHasBias": operands.bias is not None,
         "kHasAlibi": operands.alibi_slopes is not None,
-        "kHasMask": operands.mask is not None,
+        "kHasMask": operands.mask is not None or spec.mask_mod is not None,
+        "kHasMaskArray": operands.mask is not None,
         "kMaskByKey": operands.mask is not None and operands.mask.shape[-3:-1] == (1, 1),
         "kHasSegments": operands.query_segments is not None or operands.token_spans is not None,
         "kHasDropout": operands.dropout_seeds is not None,
@@ -125,7 +130,8 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
 
 def per_score_options(chosen: dict[str, Constant]) -> int:
     """How many options act on single scores. Each keeps a few numbers in registers, which leaves less for tiles."""
-    return sum(bool(chosen[name]) for name in _PER_SCORE_OPTIONS) + (not chosen["kPlainScale"])
+    options = sum(bool(chosen[name]) for name in _PER_SCORE_OPTIONS) + (functions.SCORE_HEADER in chosen)
+    return options + (not chosen["kPlainScale"])
 
 
 def share_of_entry(spec: Spec, sizes: Sizes, size: int) -> int:
@@ -170,7 +176,10 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 
     # Fixing what the row passes ignore lets many calls share one compilation.
-    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, "kMaskByKey", "kHasSegments", "kHasTracedWindow"), False)
+    unused = "kHasMaskArray", "kMaskByKey", "kHasSegments", "kHasTracedWindow"
+    ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, *unused), False)
     ignored["kHasLengths"] = True
-    launch.programs["rows"] = Program.of("common/rows.cu", architecture, constants(spec, operands) | ignored)
+    chosen = {name: value for name, value in constants(spec, operands).items() if not name.endswith(".h")}
+    launch.programs["rows"] = Program.of("common/rows.cu", architecture, chosen | ignored)
+    functions.add_exact_sums(launch, spec, operands, wanted)
     return launch

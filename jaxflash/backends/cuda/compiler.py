@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parent
 _CHECKOUT_KERNELS = _PACKAGE.parents[2] / "xla_ffi" / "cuda" / "kernels"
 KERNELS = _CHECKOUT_KERNELS if _CHECKOUT_KERNELS.is_dir() else _PACKAGE / "kernels"
 
-# A bool or an int becomes a constexpr, and a str a type alias.
+# A bool or an int becomes a constexpr, and a str a type alias. But one whose name ends in .h replaces that header.
 Constant = bool | int | str
 
 # The first release of NVRTC for each architecture since Hopper.
@@ -38,8 +38,10 @@ class Program:
 
     @classmethod
     def of(cls, source: str, architecture: int, constants: Mapping[str, Constant], **generated: str) -> "Program":
-        headers = tuple((f"{name}.h", text) for name, text in generated.items())
-        return cls(source, architecture, tuple(sorted(constants.items())), headers)
+        headers = {f"{name}.h": text for name, text in generated.items()}
+        headers |= {name: str(text) for name, text in constants.items() if name.endswith(".h")}
+        defined = sorted(item for item in constants.items() if item[0] not in headers)
+        return cls(source, architecture, tuple(defined), tuple(headers.items()))
 
 
 class Compiled(NamedTuple):

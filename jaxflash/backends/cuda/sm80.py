@@ -1,6 +1,6 @@
 """The portable kernels (mma.sync, cp.async, ldmatrix), for every GPU since Ampere. The other end is sm80.cc."""
 
-from jaxflash.backends.cuda import common, sm80_tiles
+from jaxflash.backends.cuda import common, functions, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec, Wanted
 
@@ -31,7 +31,7 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     fused = wanted._replace(
         query=wanted.query and is_fused and sums_queries and not wanted.scale, bias=wanted.bias and is_fused
     )
-    if wanted.key or wanted.value:
+    if wanted.key or wanted.value or wanted.captured:
         _add_key_gradient(launch, spec, operands, fused)
     if wanted.scale or (wanted.query and not fused.query):
         wants = {"kWantsQuery": wanted.query, "kWantsScale": wanted.scale}
@@ -48,6 +48,7 @@ def add_bias_gradient(launch: Launch, spec: Spec, operands: Operands) -> None:
 
 def _add_key_gradient(launch: Launch, spec: Spec, operands: Operands, wanted: Wanted) -> None:
     wants = {f"kWants{name.title()}": getattr(wanted, name) for name in ("query", "key", "value", "bias")}
+    wants |= functions.gradient_constants(spec, wanted)
     tiles = sm80_tiles.add_kernel(launch, "key_gradient", spec, operands, wants)
     sizes = common.Sizes.of(spec, operands)
     head_width, value_width = sm80_tiles.width(sizes.head_size), sm80_tiles.width(sizes.value_size)

@@ -1,6 +1,6 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
-from jaxflash.backends.cuda import common, device, sm80
+from jaxflash.backends.cuda import common, device, functions, sm80
 from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
@@ -59,6 +59,7 @@ def backward(
         _add_bias_kernel(launch, spec, operands)
 
     walks_keys = (wanted.query and not chosen.keys.sums_queries) or wanted.scale or adds_to_bias
+    walks_keys = walks_keys or (bool(wanted.captured) and not chosen.keys.sums_queries)
     launch.settings["prepares_rows"] = has_bias_kernel or not (walks_keys and chosen.queries.writes_stats)
     if walks_keys:
         add_query_major(
@@ -71,6 +72,7 @@ def backward(
             kWantsQuery=wanted.query,
             kWantsBias=adds_to_bias,
             kWantsScale=wanted.scale,
+            **functions.gradient_constants(spec, wanted),
         )
     launch.settings["stats_in_d_query"] = False
     if chosen.keys.sums_queries:
@@ -138,6 +140,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kWantsQuery=chosen.sums_queries,
         kWantsKey=wanted.key,
         kWantsValue=wanted.value,
+        **functions.gradient_constants(spec, wanted if chosen.sums_queries else Wanted()),
     )
     ordered = order.key_major(spec, operands, traits, chosen)
     widths = sum(common.slice_widths(operands))

@@ -60,9 +60,9 @@ def local_units(spec: Spec, sizes: Sizes) -> int:
     return max(1, sizes.batch * sizes.kv_heads // spec.devices)
 
 
-def _is_irregular(operands: Operands) -> bool:
+def _is_irregular(spec: Spec, operands: Operands) -> bool:
     arrays = (operands.query_lengths, operands.key_lengths, operands.offsets, operands.query_segments, operands.mask)
-    return any(array is not None for array in arrays)
+    return spec.mask_mod is not None or any(array is not None for array in arrays)
 
 
 def _is_long(steps: float, traits: Traits) -> bool:
@@ -74,7 +74,7 @@ def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) 
 
 
 def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTiles) -> Order:
-    sizes, counted = Sizes.of(spec, operands), _is_irregular(operands)
+    sizes, counted = Sizes.of(spec, operands), _is_irregular(spec, operands)
     packs = sizes.group // traits.packed_heads
     if _shares_bias_across_batch(operands, traits, sizes):
         return Order(sizes.batch, counted, batch_inner=True)
@@ -118,7 +118,7 @@ def key_jobs(steps: np.ndarray, units: int, section: int, sharing: Sharing) -> n
 
 
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
-    sizes, is_irregular = Sizes.of(spec, operands), _is_irregular(operands)
+    sizes, is_irregular = Sizes.of(spec, operands), _is_irregular(spec, operands)
     steps, units = key_steps(spec, sizes, tiles), local_units(spec, sizes)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None

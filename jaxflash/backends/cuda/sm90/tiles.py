@@ -93,6 +93,8 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
 
     # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
     fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout)
+    # The gradients of a `score_mod`'s arrays are summed where dQ is, if there are registers for that.
+    fused = fused and (not wanted.captured or (traits.nearly_plain and size == 64))
     if traits.nearly_plain and fused:
         summing = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
         return BackwardTiles(QueryTiles(2, 64, 1), summing)

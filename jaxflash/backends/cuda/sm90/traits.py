@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxflash.backends.cuda import common
+from jaxflash.backends.cuda import common, functions
 from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.core.spec import Operands, Spec
 
@@ -47,22 +47,23 @@ class Traits(NamedTuple):
             and sizes.queries > 1
             and sizes.keys % 8 == 0
             and max(sizes.head_size, sizes.value_size) <= 128
+            and (spec.score_mod is None or functions.only_adds(spec.score_mod))
         )
         chosen = common.constants(spec, operands)
         options = common.per_score_options(chosen)
-        if chosen["kMaskByKey"] and stages_bias and options == 2:
+        if chosen["kMaskByKey"] and stages_bias and options == 2 and spec.mask_mod is None:
             options = 1  # beside a bias, it adds only a few bits to those that say what is visible
         has_dropout = operands.dropout_seeds is not None
+        has_tables = spec.score_mod is not None and bool(spec.score_mod.arrays)
+        # A warp shares the hashes of dropout's columns, which differ by head, and sums a table's gradient.
+        keeps_heads_apart = stages_bias or has_dropout or has_tables
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
             slices=common.slices(operands),
             values_in_keys=common.has_values_in_keys(spec, operands),
-            # A warp shares the hashes of dropout's columns, which differ by head.
-            packed_heads=1
-            if stages_bias or has_dropout
-            else _packed_heads(sizes.group, window is not None, spec.latent),
+            packed_heads=1 if keeps_heads_apart else _packed_heads(sizes.group, window is not None, spec.latent),
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,

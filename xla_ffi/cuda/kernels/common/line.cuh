@@ -3,24 +3,28 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "common/ranges.cuh"
+#include "common/masks.cuh"
 #include "config.h"
+#include "functions/score_mod.h"
 
 namespace jaxflash::cuda {
 
 // With kFactoredScores, a score is kept as a value that still has to be multiplied by a positive constant, its unit.
 // That product then folds into the exponent. With plain scores, the value is the dot product itself.
-inline constexpr bool kPlainScores = kFactoredScores && !kHasAlibi && !kHasSoftcap;
+inline constexpr bool kPlainScores = kFactoredScores && !kHasAlibi && !kHasSoftcap && !kHasScoreMod;
 
-DEVICE float score_unit(const Params& p) { return !kFactoredScores ? 1 : kHasSoftcap ? p.softcap : p.scale; }
+// A `score_mod` that only adds to the score counts as factored too, with a unit of one. It may give any float.
+inline constexpr bool kScoresHaveUnit = kFactoredScores && !kHasScoreMod;
+
+DEVICE float score_unit(const Params& p) { return !kScoresHaveUnit ? 1 : kHasSoftcap ? p.softcap : p.scale; }
 
 DEVICE float in_units(const Params& p, float x) {
-  return kFactoredScores ? __fmul_rn(x, kHasSoftcap ? p.inverse_softcap : __fdividef(1, p.scale)) : x;
+  return kScoresHaveUnit ? __fmul_rn(x, kHasSoftcap ? p.inverse_softcap : __fdividef(1, p.scale)) : x;
 }
 
 // Both passes round a score in this one way, so that the largest cancels exactly against the row's maximum.
 DEVICE float whole_score(const Params& p, float value) {
-  return kFactoredScores ? __fmul_rn(value, score_unit(p)) : value;
+  return kScoresHaveUnit ? __fmul_rn(value, score_unit(p)) : value;
 }
 
 // Up to here, rounding a row's maximum in base 2 costs the weights none of the precision of Element.
@@ -41,6 +45,7 @@ DEVICE float head_scale(const Params& p, int batch, int head) {
 struct Score {
   float value;  // in units of `score_unit`
   float slope;  // the whole score's derivative by scale * dot
+  Modified<kTerms> modified;
 };
 
 template <Side kSide>
@@ -54,6 +59,8 @@ struct Line {
   i64 bias_offset;
   const u8* mask;
   u32 hash, column_seed, first_column;
+  int own_head;
+  ScoreMod<kSide> mod;
 
   // A token beyond the length is fine, and sees nothing.
   DEVICE void set_token(const Params& p, int batch, int index) {
@@ -73,7 +80,9 @@ struct Line {
     scale = head_scale(p, batch, head);
     if constexpr (kHasAlibi) alibi_slope = in_units(p, p.alibi_slopes[index]);
     if constexpr (kHasBias) bias_offset = plane_offset(p.bias_strides, batch, head) + token * across(p.bias_strides);
-    if constexpr (kHasMask && !kMaskByKey)
+    if constexpr (kMaskModByHead) own_head = head;
+    if constexpr (kHasScoreMod) mod.set_head(p, batch, head), mod.set_token(p, token);
+    if constexpr (kHasMaskArray && !kMaskByKey)
       mask = p.mask + plane_offset(p.mask_strides, batch, head) + token * across(p.mask_strides);
     if constexpr (kHasDropout) {
       const u32* seeds = p.dropout_seeds + 4 * index;
@@ -104,12 +113,24 @@ struct Line {
       if (first + N > reach.draft.keys.begin)
         bits.keep_if([&](int column) { return reach.draft.shows(p, first + column); });
     }
-    if constexpr (kHasMask) {
+    if constexpr (kHasMaskMod) {
+      if (mixed) bits.template keep_if<!kMaskModIsShort ? 1 : kFactoredScores ? 2 : 8>(mask_mod(p, first));
+    }
+    if constexpr (kHasMaskArray) {
       const auto shows = [&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; };
       if (!kMaskByKey && mixed) bits.keep_if(shows);
       if (kMaskByKey && kQuery && mixed) bits.keep_if_for_warp(shows);
     }
     return bits;
+  }
+
+  // Tells whether `mask_mod` shows a column, counted from `first`. Few tiles ask, so nothing is held for them.
+  DEVICE auto mask_mod(const Params& p, int first) const {
+    int own = token;
+    asm volatile("" : "+r"(own));
+    return [&p, first, own, mod = MaskMod(p, entry, kMaskModByHead ? own_head : 0)](int column) {
+      return kQuery ? mod.shows(p, own, first + column) : mod.shows(p, first + column, own);
+    };
   }
 
   DEVICE u32 column_hash(int column) const { return dropout_mix((column + first_column) ^ column_seed); }
@@ -131,18 +152,24 @@ struct Line {
   }
 
   // Every rounding is spelt out, since each kernel must arrive at the same bits.
-  DEVICE Score score(const Params& p, float dot, int column, float bias) const {
+  DEVICE Score score(const Params& p, float dot, Column column, float bias) const {
     Score score{dot, 1};
     if constexpr (kHasSoftcap && kFactoredScores) {
       score.value = fast_tanh(dot * in_units(p, p.scale));
     } else if constexpr (kHasSoftcap) {
       const float squashed = tanhf(__fmul_rn(dot, scale) * p.inverse_softcap);
       score = {kHasBias ? fmaf(squashed, p.softcap, bias) : __fmul_rn(squashed, p.softcap), 1 - squashed * squashed};
-    } else if constexpr (!kFactoredScores) {
+    } else if constexpr (!kScoresHaveUnit) {
       score.value = kHasBias ? fmaf(dot, scale, bias) : __fmul_rn(dot, scale);
     }
-    const int position = kHasDrafts && kHasAlibi ? reach.draft.position(p, column) : column;
+    const int position = kHasDrafts && kHasAlibi ? reach.draft.position(p, column) : column.index;
     if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, fabsf(float(reach.center - position)), score.value);
+    if constexpr (kHasScoreMod) {
+      constexpr bool kIsProduct = !kHasSoftcap && !kHasBias && !kHasAlibi;
+      const auto modified =
+          modify<kScoreModIsLong>(p, mod, kIsProduct ? dot : score.value, kIsProduct ? scale : 1, column);
+      return {modified.value, score.slope * modified.slope, modified};
+    }
     return score;
   }
 
@@ -159,8 +186,7 @@ struct Line {
 template <int N, Side kSide>
 DEVICE void factor_scores(const Params& p, float (&dots)[N / 2], const Line<kSide> (&lines)[2], int first) {
 #pragma unroll
-  for (int i = 0; kFactoredScores && i < N / 2; ++i)
-    dots[i] = lines[row_of(i)].score(p, dots[i], first + column_of(i), 0).value;
+  for (int i = 0; kFactoredScores && i < N / 2; ++i) dots[i] = lines[row_of(i)].score(p, dots[i], {first, i}, 0).value;
 }
 
 // Whether none of this thread's values in a fragment of N columns from `first` is hidden.
@@ -169,9 +195,23 @@ DEVICE bool sees_all(const Line<kSide> (&lines)[2], int first, bool mixed) {
   return lines[0].template sees_all<N>(first) && lines[1].template sees_all<N>(first) && !(kHasMask && mixed);
 }
 
+// Unrolled, so that the rows share what follows from a column. Where the compiler sees that N divides `first`, much of
+// that is the same for the whole fragment, such as the column's block or its row of an image.
+template <int N, Side kSide>
+DEVICE void hide_by_mask_mod(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first) {
+  const auto upper = lines[0].mask_mod(p, first), lower = lines[1].mask_mod(p, first);
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i)
+    scores[i] = (row_of(i) ? lower(column_of(i)) : upper(column_of(i))) ? scores[i] : -infinity();
+}
+
 // Sets the hidden scores of a fragment of N columns from `first` to minus infinity. The whole warp calls this.
 template <int N, Side kSide>
 DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first, bool mixed) {
+  if (kMaskModIsShort && !kHasMaskArray && mixed && first % N == 0) {
+    hide_by_mask_mod<N>(p, scores, lines, first / N * N);
+    mixed = false;
+  }
   if (__all_sync(kAllLanes, sees_all<N>(lines, first, mixed))) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {

@@ -13,6 +13,10 @@ inline constexpr int kSummaryWarps = 4;    // in a block of the kernels that wri
 inline constexpr int kMergeWarps = 4;      // in a block of the kernels that merge splits
 inline constexpr int kStatsPadding = 128;  // row statistics are padded to a multiple of this many queries
 
+inline constexpr int kOverhang = 256;       // how far a tile may reach beyond the last token
+inline constexpr int kLimbs = 9;            // of a sum in functions/exact_sums.cuh
+inline constexpr int kRoundedAtOnce = 256;  // by a block of the kernel that rounds those
+
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
 struct Strides {
   int batch_axes;
@@ -64,6 +68,8 @@ struct Params : OperandArrays,
   // [batch, heads, padded_queries], written at the start of the backward pass: see common/row_stats.cuh.
   float *stat_lse, *stat_delta, *stat_max, *stat_d_scale;
   int padded_queries;
+
+  long long* exact_sums[kMaxTail];  // with `reproducible`: kLimbs for each element of `d_captured`
 };
 
 }  // namespace jaxflash::cuda

@@ -13,15 +13,21 @@ namespace jaxflash::cuda {
 struct Pair {
   float weight;  // before dropout; zero if the pair is hidden
   float slope;   // as in Score
+  Modified<kTerms> modified;
 
-  // With kFactoredScores, `x` is the score's value and the rest of the pair's description is not needed.
+  // With kFactoredScores, `x` is the score's value, and only a `score_mod` needs any more of the pair: its column.
   template <Side kSide>
-  DEVICE static Pair of(const Params& p, const Line<kSide>& line, const RowStats& stats, float x, int column,
+  DEVICE static Pair of(const Params& p, const Line<kSide>& line, const RowStats& stats, float x, Column column,
                         float bias, bool is_visible) {
-    if constexpr (kFactoredScores) return {stats.weight(p, x), line.slope_at(x)};
+    if constexpr (kFactoredScores) return {stats.weight(p, x), line.slope_at(x), line.mod(p, 0, 0, column)};
     const Score score = line.score(p, x, column, bias);
-    return {is_visible ? stats.weight(p, score.value) : 0, is_visible || !kHasSoftcap ? score.slope : 0};
+    const float weight = is_visible ? stats.weight(p, score.value) : 0;
+    const bool has_slope = kHasScoreMod ? weight != 0 : is_visible || !kHasSoftcap;
+    return {weight, has_slope ? score.slope : 0, score.modified};
   }
+
+  // From the gradient of the score, which is that of the bias too unless a `score_mod` comes between them.
+  DEVICE float d_bias(float d_score) const { return kHasScoreMod && weight != 0 ? d_score * modified.slope : d_score; }
 
   // What turns `weight_excess` into the gradient of the dot product, but for `dot_factor`.
   template <Side kSide>

@@ -33,9 +33,9 @@ struct Softmax {
     float partial[2];
     bool fits = false;
     // Beside a bias, huge pivots are common enough to look for them first.
-    if (!kFirst && !kWantsMaxLogit && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
+    if (!kFirst && !kWantsMaxLogit && (kScoresHaveUnit || __all_sync(kAllLanes, can_fold()))) {
       weigh(scores, score_unit(p) * kLog2E, pivot, partial, emit);
-      fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kFactoredScores | can_fold()));
+      fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kScoresHaveUnit | can_fold()));
     }
     if (!fits) {
       float shrink[2];
@@ -131,7 +131,7 @@ struct Softmax {
   }
 
   // Any visible score overflows from no pivot, and so raises it, unless a bias has made that score as low.
-  DEVICE static bool is_moderate(float x) { return (fabsf(x) <= kModerateScore) | (kFactoredScores && x == kNoPivot); }
+  DEVICE static bool is_moderate(float x) { return (fabsf(x) <= kModerateScore) | (kScoresHaveUnit && x == kNoPivot); }
   DEVICE bool can_fold() const { return is_moderate(pivot[0]) & is_moderate(pivot[1]); }
 
   // Emits the weights 2^(score * to_base2) / e^from, and sets `sums` to this thread's share of each row's.

@@ -79,7 +79,7 @@ struct Attention {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       const auto& line = lines[row_of(i)];
-      const int key = first + column_of(i);
+      const Column key(first, i);
       scores[i] = line.score(p, scores[i], key, line.bias(p, key)).value;
     }
   }

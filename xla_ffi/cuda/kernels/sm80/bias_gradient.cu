@@ -32,8 +32,7 @@ DEVICE void add_step(const Params& p, const Corner& corner, float (&sum)[kKeys /
   if (span.end <= first_key || first_key + kKeys <= span.begin) return;
   u32 content = kSomeTrue;
   if constexpr (kHasMask) {
-    content = mask_content(p, mask_cells_of(p, batch, head), {first_query, first_query + kQueries},
-                           {first_key, first_key + kKeys});
+    content = tile_content(p, batch, head, {first_query, first_query + kQueries}, {first_key, first_key + kKeys});
   }
   if (!(content & kSomeTrue)) return;
 
@@ -76,7 +75,7 @@ DEVICE void add_step(const Params& p, const Corner& corner, float (&sum)[kKeys /
         p, lines, first_key + 2 * first, reinterpret_cast<float (&)[8]>(dots[0][first]),
         reinterpret_cast<float (&)[8]>(d_weights[0][first]), [&](int i) { return stats[row_of(i)]; },
         [&](int i, const PairGradient& low, const PairGradient& high) {
-          sum[first + i] += low.d_score, sum[first + i + 1] += high.d_score;
+          sum[first + i] += low.d_bias, sum[first + i + 1] += high.d_bias;
         });
   }
 }

@@ -3,6 +3,7 @@
 // Each step has two phases. The first rebuilds the transposed weights and their gradient, and leaves both in shared
 // memory. The second multiplies them into dK and dV, which stay in registers, and into a share of dQ, which is added to
 // global memory. Each product has its own division among the warps, so one design serves every head size.
+#include "functions/captured_sums.cuh"
 #include "sm80/lines.cuh"
 #include "sm80/strip_gradient.cuh"
 #include "sm80/sums.cuh"
@@ -10,7 +11,7 @@
 
 namespace jaxflash::cuda::sm80 {
 
-inline constexpr bool kNeedsScoreGradient = kWantsQuery || kWantsKey || kWantsBias;
+inline constexpr bool kNeedsScoreGradient = kWantsQuery || kWantsKey || kWantsBias || kWantsCaptured;
 inline constexpr int kStats = kStatsHaveMax ? 3 : 2;
 static_assert(kStatsPadding % kQueries == 0 && kStatsPadding % kKeys == 0 && kStages <= 2);
 
@@ -114,7 +115,7 @@ struct Memory {
 // `meanwhile` go between those of the first product.
 template <typename Meanwhile>
 DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& stage, const KeyBlock& block, Visit visit,
-                          const KeyLines& lines, u32 column, Meanwhile meanwhile) {
+                          const KeyLines& lines, u32 column, OpenSums (&open_sums)[kKeyStrips], Meanwhile meanwhile) {
   constexpr int N = kQueriesAtOnce < PairGrid::kWidth ? kQueriesAtOnce : PairGrid::kWidth;
   const int first = visit.first + column;
   float dots[kKeyStrips][N / 2] = {}, d_weights[kKeyStrips][N / 2] = {};
@@ -137,14 +138,17 @@ DEVICE void rebuild_pairs(const Params& p, const Memory& memory, const Stage& st
       if (d_score != 0)
         atomic_add(p.d_bias + lines.of_strip[strip][row_of(i)].bias_index(p, first + column_of(i)), d_score);
     };
+    FragmentSums<N, Side::kKey> captured(p, open_sums[strip], lines.of_strip[strip], first);
     differentiate<N>(
         p, lines.of_strip[strip], first, dots[strip], d_weights[strip],
         [&](int i) { return stage.stats(p, block.batch, visit, column, i); },
         [&](int i, const PairGradient& low, const PairGradient& high) {
           weights[strip][i / 8].set(i, low.weight, high.weight);
           d_dots[strip][i / 8].set(i, low.d_dot, high.d_dot);
-          if constexpr (kWantsBias) add_to_bias(i, low.d_score), add_to_bias(i + 1, high.d_score);
+          if constexpr (kWantsBias) add_to_bias(i, low.d_bias), add_to_bias(i + 1, high.d_bias);
+          captured.add(i, low.modified, low.d_score), captured.add(i + 1, high.modified, high.d_score);
         });
+    captured.finish();
   }
   const u32 lane = anew(lane_index());
 #pragma unroll
@@ -184,7 +188,7 @@ class QueryWalk {
   const Span span;
 
   DEVICE QueryWalk(const Params& p, const KeyBlock& block, int splits)
-      : span(reach_of_tile<Side::kKey, kHasSegments>(p, block.batch, block.first, kKeys)),
+      : span(shown_to<Side::kKey>(p, block.batch, {block.first, block.first + kKeys})),
         walk_(block.split, splits, (ceil_div(span.end, kQueries) - span.begin / kQueries) * p.group) {}
 
   DEVICE Visit next(const Params& p, const KeyBlock& block) {
@@ -195,7 +199,7 @@ class QueryWalk {
     };
     return visit_of(walk_.next([&](int index) {
       const Visit visit = visit_of({index});
-      return mask_content(p, mask_cells_of(p, block.batch, visit.head), {visit.first, visit.first + kQueries},
+      return tile_content(p, block.batch, visit.head, {visit.first, visit.first + kQueries},
                           {block.first, block.first + kKeys});
     }));
   }
@@ -222,6 +226,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
   if constexpr (kNeedsScoreGradient) memory.values.settle();
 
   KeyGradients gradients;
+  OpenSums open_sums[kKeyStrips];
   for (int current = 0; next.exists; current = kStages - 1 - current) {
     const Stage stage = memory.stage(current), next_stage = memory.stage(kStages - 1 - current);
     const Visit visit = next;
@@ -237,7 +242,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
       constexpr int kUnroll = kQueriesAtOnce / 16;  // short steps are for calls that are short of registers
 #pragma unroll kUnroll
       for (int column = 0; column < PairGrid::kWidth; column += kQueriesAtOnce) {
-        rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column, [&] {
+        rebuild_pairs(p, memory, stage, block, visit, lines, PairGrid::column() + column, open_sums, [&] {
           if (kStages == 2 && column == 0) fetch_next();
         });
       }
@@ -259,6 +264,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void key_gradient(const __g
     }
     await_copies();
   }
+#pragma unroll
+  for (OpenSums& strip : open_sums) strip.close_all(p);
   gradients.write(p, sums, KeyBlock::of(p, order, sums));
 }
 

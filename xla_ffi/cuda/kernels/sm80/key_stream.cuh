@@ -29,7 +29,7 @@ class KeyStream {
         memory_(memory),
         rows_(p, block.batch, block.sequence, block.kv_head),
         tokens_(block.tokens(p)),
-        span_(reach_of_tile<Side::kQuery, kHasSegments>(p, block.batch, tokens_.begin, tokens_.end - tokens_.begin)),
+        span_(shown_to<Side::kQuery>(p, block.batch, tokens_)),
         walk_(tile_start(p, block.batch, tokens_.begin, span_.begin, kKeys, kTasks && kBatchInvariant && kHasSegments) +
                   split * kKeys,
               splits * kKeys, span_.end) {
@@ -107,13 +107,11 @@ class KeyStream {
   DEVICE u32 own_row(const Ahead& ahead, int i) const { return rows_.row(p_, own_key(ahead, i), ahead.pages[i]); }
 
   DEVICE u32 content(int first) const {
-    const int heads = p_.mask_strides.head ? p_.group : 1;
+    const int heads = mask_varies_by_head(p_) ? p_.group : 1;
     u32 all = 0;
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head) {
-      const u8* cells = mask_cells_of(p_, block_.batch, block_.kv_head * p_.group + head);
-      all |= mask_content(p_, cells, tokens_, {first, first + kKeys});
-    }
+    for (int head = 0; head < heads; ++head)
+      all |= tile_content(p_, block_.batch, block_.kv_head * p_.group + head, tokens_, {first, first + kKeys});
     return all;
   }
 

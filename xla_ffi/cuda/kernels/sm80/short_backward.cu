@@ -68,7 +68,7 @@ DEVICE float rebuild_pairs(const Params& p, const Memory& memory, Sharer own, co
         [&](int i, const PairGradient& low, const PairGradient& high) {
           weights[i / 8].set(i, low.weight, high.weight);
           d_dots[i / 8].set(i, low.d_dot, high.d_dot);
-          d_bias[first / 2 + i] += low.d_score, d_bias[first / 2 + i + 1] += high.d_score;
+          d_bias[first / 2 + i] += low.d_bias, d_bias[first / 2 + i + 1] += high.d_bias;
           if constexpr (!kPlainScale) d_scale += low.d_scale + high.d_scale;
         });
 #pragma unroll

@@ -8,10 +8,12 @@ namespace jaxflash::cuda::sm80 {
 
 // All that the backward pass needs of one query and key. Everything is zero if the pair is hidden.
 struct PairGradient {
-  float weight;   // after dropout, but without its factor
-  float d_score;  // which is also the gradient of the bias
-  float d_dot;    // but for `dot_factor`
+  float weight;  // after dropout, but without its factor
+  float d_bias;
+  float d_dot;  // but for `dot_factor`
   float d_scale;
+  float d_score;
+  Modified<kTerms> modified;
 };
 
 // `dots` have been through `factor_scores`, `hide` and `recentre`, and `d_weights` are the products of dO and V.
@@ -25,12 +27,17 @@ DEVICE void differentiate(const Params& p, const Line<kSide> (&lines)[2], int fi
   const auto gradient = [&](int i) {
     const Line<kSide>& line = lines[row_of(i)];
     const RowStats row = stats(i);
-    const int column = first + column_of(i);
+    const Column column(first, i);
     const bool is_visible = kFactoredScores || dots[i] != -infinity();
     const float dot = is_visible ? dots[i] : 0;
     const Pair pair = Pair::of(p, line, row, dot, column, line.bias(p, column), is_visible);
     const float excess = weight_excess(p, d_weights[i], kept[i], row.delta), d_score = pair.weight * excess;
-    return PairGradient{kept[i] ? pair.weight : 0, d_score, pair.factor(line) * excess, d_score * pair.slope * dot};
+    return PairGradient{kept[i] ? pair.weight : 0,
+                        pair.d_bias(d_score),
+                        pair.factor(line) * excess,
+                        d_score * pair.slope * dot,
+                        d_score,
+                        pair.modified};
   };
 #pragma unroll
   for (int i = 0; i < N / 2; i += 2) emit(i, gradient(i), gradient(i + 1));

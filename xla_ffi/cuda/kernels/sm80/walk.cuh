@@ -29,7 +29,7 @@ class Walk {
 
   DEVICE bool includes(Step step) const { return step.index < end_; }
 
-  // content(index) is a tile's `mask_content`. The whole warp calls this, and looks at 32 tiles at once.
+  // content(index) is a tile's `tile_content`. The whole warp calls this, and looks at 32 tiles at once.
   template <typename Content>
   DEVICE Step next(Content content) {
     return kHasMask ? next_visible(content) : Step{(upcoming_ += stride_) - stride_, false};

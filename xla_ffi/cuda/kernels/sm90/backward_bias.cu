@@ -151,7 +151,7 @@ DEVICE void add_sharer(const Params& p, Shared& shared, int consumer, u32 item, 
 #pragma unroll
     for (int i = 8 * step; i < 8 * step + 8; ++i) {
       const float2 bias = unpack<BiasElement>(pairs[i / 2 % 4]);
-      dots[i] = lines[row_of(i)].score(p, dots[i], key + column_of(i), i % 2 ? bias.y : bias.x).value;
+      dots[i] = lines[row_of(i)].score(p, dots[i], {key, i}, i % 2 ? bias.y : bias.x).value;
     }
   }
   hide<kKeyTile>(p, dots, lines, key, true);

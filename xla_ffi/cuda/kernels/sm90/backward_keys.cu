@@ -1,5 +1,6 @@
 // The gradients that belong to keys, on Hopper: dK and dV, and with kWantsQuery the sums for dQ as well.
 // Each consumer has 64 keys of its own.
+#include "functions/captured_sums.cuh"
 #include "sm90/key_gradients.cuh"
 #include "sm90/query_sums.cuh"
 
@@ -17,9 +18,10 @@ static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 * kConsumers);
 
 // Where registers are scarcest, the lines are not kept: the steps that need them find them again.
 inline constexpr bool kCrowded = kHeadWidth + kValueWidth > 192;
-inline constexpr bool kScoresNeedLines = !kFactoredScores || kHasAlibi || kHasDropout;
+inline constexpr bool kScoresNeedLines = !kScoresHaveUnit || kHasAlibi || kHasDropout;
 inline constexpr bool kRefindsLines = kCrowded && (kLean || (!kScoresNeedLines && (kHasSegments || kHasMask)));
 static_assert(kWantsKey || !kLean);
+static_assert(!kWantsCaptured || (kLean && kFactoredScores));
 
 // The queries that all of a warp's keys see.
 DEVICE Span seen_by_all(const Lines& lines) {
@@ -38,6 +40,7 @@ struct OwnKeys {
   Stationary<ValueTile, (kRowsInRegisters > 1 && kWantsKey)> values;
   Lines lines;
   Span open;
+  OpenSums open_sums;
   float d_key[kHeadWidth / 2] = {}, d_value[kValueWidth / 2] = {};
 
   DEVICE OwnKeys(const Params& p, Shared& shared, const Work& work, u32 key_stage, int consumer)
@@ -105,6 +108,10 @@ struct OwnKeys {
 
     u32 rounded_weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     step.differentiate(deltas, weights, product, d_dots);
+    FragmentSums<kQueryTile, Side::kKey> captured(p, open_sums, lines, step.first);
+#pragma unroll
+    for (int i = 0; kWantsCaptured && i < kQueryTile / 2; ++i)
+      captured.add(i, weights[i] * weight_excess(p, product[i], step.kept[i], i % 2 ? deltas[i].y : deltas[i].x));
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2)
       rounded_weights[i / 2] = step.round_weights(i, weights[i], weights[i + 1]);
@@ -113,6 +120,7 @@ struct OwnKeys {
     add_to_values(stage, rounded_weights);
     add_to_keys(use, stage, d_dots);
     turns.hand_on();
+    captured.finish();
   }
 
   // As lean, for any score: each pair's weight and factor wait for dP rounded, in the room of one number.
@@ -215,6 +223,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       if constexpr (kWantsValue) pin(own.d_value);
     }
 
+    own.open_sums.close_all(p);
     const Work done = control.release(key_stage);
     if constexpr (kWantsKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);
     if constexpr (kWantsValue) KeyGradient<false>::finish(p, plan, done, consumer, own.d_value);

@@ -1,8 +1,9 @@
-// The gradients that belong to queries, on Hopper: dQ, and those of the bias and the scale.
+// The gradients that belong to queries, on Hopper: dQ, and those of the bias, the scale and a `score_mod`'s arrays.
 //
 // dQ stays in registers until it is whole, so it needs no float32 buffer and its sums have a fixed order. With
 // kWritesStats this kernel also finds the row statistics, which saves a pass over dO.
 #include "common/score_gradient.cuh"
+#include "functions/captured_sums.cuh"
 #include "sm90/parcel.cuh"
 #include "sm90/query_major.cuh"
 
@@ -84,7 +85,8 @@ DEVICE void share_products(QueryWalk<Rows>& walk, float (&dots)[kValues], float 
 // The gradient of a tile's dot products, less the factor `scale`. The products for `dots` and `d_weights` are in
 // flight.
 DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&stats)[2], float (&dots)[kKeyTile / 2],
-                          float (&d_weights)[kKeyTile / 2], u32 (&d_dots)[kKeyTile / 4], float (&d_scale)[2]) {
+                          float (&d_weights)[kKeyTile / 2], u32 (&d_dots)[kKeyTile / 4], float (&d_scale)[2],
+                          OpenSums& open_sums) {
   const Params& p = walk.p;
   const int key = step.first_key;
   const auto kept = Kept<kKeyTile>::of_one_head(p, walk.lines, key);
@@ -93,6 +95,8 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
     return Visible<kKeyTile>::prepare(p, dots, walk.lines, key, step.mixed, has_mark(stats),
                                       [&](int i) { return walk.row(row_of(i)); });
   };
+  FragmentSums<kKeyTile, Side::kQuery> captured(p, open_sums, walk.lines, key);
+  const bool adds_up = own_slice() == 0;  // since both slices find the same scores
 
   if constexpr (kFactoredScores) {
     await_products<1>(dots);
@@ -108,6 +112,9 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 2)
       d_dots[i / 2] = pack<Element>(dots[i] * excess(i), dots[i + 1] * excess(i + 1));
+#pragma unroll
+    for (int i = 0; kWantsCaptured && i < kKeyTile / 2; ++i)
+      if (adds_up) captured.add(i, dots[i] * excess(i));
   } else {
     const auto visible = prepare();
     await_products<0>(dots, d_weights);
@@ -118,18 +125,21 @@ DEVICE void differentiate(QueryWalk<Rows>& walk, KeyStep step, const RowStats (&
       float d_scaled[2];
 #pragma unroll
       for (int i = first; i < first + 2; ++i) {
-        const int column = key + column_of(i);
+        const Column column(key, i);
         const Pair pair = Pair::of(p, line, stats[row], dots[i], column, i == first ? low_bias : high_bias, visible[i]);
         const float d_score = pair.weight * excess(i);
         d_scaled[i % 2] = d_score * pair.slope;
         // A hidden score may be of a row that the packing left over, whose products are of stale memory.
-        if (kWantsBias && visible[i] && own_slice() == 0) atomic_add(p.d_bias + line.bias_index(p, column), d_score);
+        if (kWantsBias && visible[i] && adds_up)
+          atomic_add(p.d_bias + line.bias_index(p, column), pair.d_bias(d_score));
+        if (adds_up) captured.add(i, pair.modified, d_score);
         if constexpr (kWantsScale) d_scale[row] = fmaf(d_scaled[i % 2], dots[i], d_scale[row]);
       }
       d_dots[first / 2] = pack<Element>(d_scaled[0], d_scaled[1]);
     });
     if constexpr (kBiasStages && !kWantsQuery) fence_async_proxy(), __syncwarp();
   }
+  captured.finish();
 }
 
 DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared, int consumer) {
@@ -138,6 +148,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     RowStats stats[2];
     find_stats(walk, stats);
     float d_query[Slice<kHeadSize>::kWidth / 2] = {}, d_scale[2] = {};
+    OpenSums open_sums;
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
       if (tile < walk.begin || tile >= walk.end) {
@@ -158,7 +169,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       } else {
         share_products(walk, dots, d_weights);
       }
-      differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale);
+      differentiate(walk, step, stats, dots, d_weights, d_dots, d_scale, open_sums);
       if constexpr (kWantsQuery) {
         begin_products(d_dots, d_query);
         multiply_add(d_query, d_dots, walk.keys(walk.use).slice(consumer % kSlices));
@@ -169,6 +180,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       shared.key_ring.release(walk.use++);
     }
 
+    open_sums.close_all(p);
     if constexpr (kWantsScale) {
 #pragma unroll
       for (int index = 0; index < 2; ++index) {

@@ -13,8 +13,8 @@ DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[k
   if constexpr (!kPlainScores) {
     walk.with_bias(step.first_key, [&](int i, float low, float high) {
       const auto& line = walk.lines[row_of(i)];
-      scores[i] = line.score(p, scores[i], step.first_key + column_of(i), low).value;
-      scores[i + 1] = line.score(p, scores[i + 1], step.first_key + column_of(i + 1), high).value;
+      scores[i] = line.score(p, scores[i], {step.first_key, i}, low).value;
+      scores[i + 1] = line.score(p, scores[i + 1], {step.first_key, i + 1}, high).value;
     });
   }
 }
@@ -47,7 +47,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
   while (walk.next()) {
     float out[kValueWidth / 2] = {};
     Softmax softmax;
-    for (int row = 0; !kFactoredScores && row < 2; ++row)  // so that an empty row lets its warp fold the pivot
+    for (int row = 0; !kScoresHaveUnit && row < 2; ++row)  // so that an empty row lets its warp fold the pivot
       if (walk.lines[row].reach.span.end == 0) softmax.pivot[row] = 0;
 #pragma unroll 1
     for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();

@@ -53,8 +53,8 @@ DEVICE void find_weights(QueryWalk<Rows>& walk, int tile, Weights& weights, Soft
   if constexpr (!kPlainScores) {
     walk.with_bias(step.first_key, [&](int i, float low, float high) {
       const auto& line = walk.lines[row_of(i)];
-      scores[i] = line.score(p, scores[i], step.first_key + column_of(i), low).value;
-      scores[i + 1] = line.score(p, scores[i + 1], step.first_key + column_of(i + 1), high).value;
+      scores[i] = line.score(p, scores[i], {step.first_key, i}, low).value;
+      scores[i + 1] = line.score(p, scores[i + 1], {step.first_key, i + 1}, high).value;
     });
   }
   hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);

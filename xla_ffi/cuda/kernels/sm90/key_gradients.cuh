@@ -30,7 +30,7 @@ struct ColumnStat {
   }
 };
 
-inline constexpr bool kSpareRegisters = kFactoredScores && !kHasAlibi && !kHasDropout && !kHasMask;
+inline constexpr bool kSpareRegisters = kScoresHaveUnit && !kHasAlibi && !kHasDropout && !kHasMask;
 using EarlyStat = ColumnStat<kSpareRegisters ? kQueryTile / 8 : 0>;
 
 // Of the warpgroup's 64. The thread's index is read afresh, since a loop has no register to keep this in.
@@ -78,8 +78,8 @@ struct Step {
       } else {
         bias = {line.bias(p, query), line.bias(p, query + 1)};
       }
-      visit(i, Pair::of(p, line, {lse.x, 0, max.x}, dots[i], query, bias.x, visible[i]),
-            Pair::of(p, line, {lse.y, 0, max.y}, dots[i + 1], query + 1, bias.y, visible[i + 1]));
+      visit(i, Pair::of(p, line, {lse.x, 0, max.x}, dots[i], {first, i}, bias.x, visible[i]),
+            Pair::of(p, line, {lse.y, 0, max.y}, dots[i + 1], {first, i + 1}, bias.y, visible[i + 1]));
     }
   }
 

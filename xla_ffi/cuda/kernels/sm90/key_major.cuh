@@ -139,7 +139,7 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
       KeyTile::prefetch(plan.key, at);
       ValueTile::prefetch(plan.value, at);
     }
-    const Span span = reach_of_tile<Side::kKey, kHasSegments>(p, batch, key, kKeyTile);
+    const Span span = shown_to<Side::kKey>(p, batch, {key, key + kKeyTile});
     const int first_tile = span.begin / kQueryTile, tiles = ceil_div(span.end, kQueryTile) - first_tile;
     // A share takes every so-manieth step, so that it too stays level with the blocks beside it.
     const int stride = is_whole ? 1 : schedule.shares.value, last = tiles * p.group - 1 - share;
@@ -161,7 +161,7 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     };
     const auto content = [&](int step) {
       const auto [head, query] = place(step);
-      return mask_content(p, mask_cells_of(p, batch, head), {query, query + kQueryTile}, {key, key + kKeyTile});
+      return tile_content(p, batch, head, {query, query + kQueryTile}, {key, key + kKeyTile});
     };
     const int unmasked = count_unmasked(steps, content);
 
@@ -197,7 +197,14 @@ extern "C" __global__ __launch_bounds__(kSortingThreads) void sort_key_tiles(
       const Span span = reach_of<Side::kKey, kHasSegments>(p, job.batch, job.rank * kKeyTile + key).span;
       return span.end - span.begin;
     };
-    return max(seen_by(0), seen_by(kKeyTile - 1));
+    const int seen = max(seen_by(0), seen_by(kKeyTile - 1));
+    if constexpr (!kHasMaskMod) return seen;
+    const SpanParts<Side::kKey> parts{{0, p.queries}};
+    const Span keys{job.rank * kKeyTile, (job.rank + 1) * kKeyTile};
+    int shown = 0;
+#pragma unroll kMaskModIsShort ? 4 : 1
+    for (int part = 0; part < 32; ++part) shown += parts.may_show(p, job.batch, job.part * p.group, keys, part);
+    return min(seen, shown * parts.size);
   });
 }
 

@@ -1,7 +1,7 @@
 // How the producer warp and the consumer warpgroups of a block work together.
 #pragma once
 
-#include "common/ranges.cuh"
+#include "common/masks.cuh"
 #include "config.h"
 #include "ptx/barrier.cuh"
 #include "sm90/params.h"
@@ -84,7 +84,7 @@ struct Ring {
   }
 };
 
-// How many of `steps` steps the boolean mask does not hide entirely; `content(step)` is as from mask_content.
+// How many of `steps` steps the masks do not hide entirely; `content(step)` is as from tile_content.
 template <typename Content>
 DEVICE int count_unmasked(int steps, Content content) {
   if constexpr (!kHasMask) return steps;

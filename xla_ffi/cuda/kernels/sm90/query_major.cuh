@@ -62,7 +62,7 @@ struct QueryMajorShared {
 
 // The keys that a task walks, of those that its queries see. Splits take runs of whole tiles.
 DEVICE Span keys_of_task(const Params& p, const Task& task, Span seen) {
-  constexpr int kAlignment = kBatchInvariant ? kKeyTile : kPaged ? kBoxKeys : 1;
+  constexpr int kAlignment = kBatchInvariant || kHasMaskMod ? kKeyTile : kPaged ? kBoxKeys : 1;
   const int begin =
       tile_start(p, task.batch, task.tokens.begin, seen.begin, kAlignment, kBatchInvariant && kHasSegments);
   const u32 tiles = ceil_div(seen.end - begin, kKeyTile), each = tiles / task.splits,
@@ -84,18 +84,18 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
        ++round, ++item) {
     const int batch = assigned.batch, head = assigned.part * plan.packed_heads;
     const int token = kTasks ? task.tokens.begin : (plan.schedule.tiles - 1 - assigned.rank) * tokens;
-    const Span seen =
-        reach_of_tile<Side::kQuery, kHasSegments>(p, batch, token, kTasks ? task.tokens.end - token : tokens);
+    const Span own{token, kTasks ? task.tokens.end : token + tokens}, seen = shown_to<Side::kQuery>(p, batch, own);
     const Span span = kTasks ? keys_of_task(p, task, seen) : seen;
-    constexpr int kAlignment = kFp8 ? kFp8Keys : kBiasStages ? 8 : 1;  // bias tiles start on 16 bytes
+    // Bias tiles start on 16 bytes, and a `mask_mod` is quickest on whole blocks of keys.
+    constexpr int kAlignment = kTasks ? 1 : kFp8 ? kFp8Keys : kHasMaskMod ? kKeyTile : kBiasStages ? 8 : 1;
     const int begin = span.begin / kAlignment * kAlignment;
     const int steps = ceil_div(span.end - begin, kKeyTile), first_key = begin + (steps - 1) * kKeyTile;
     const auto content = [&](int step) {
       const int key = first_key - step * kKeyTile;
       u32 content = 0;
 #pragma unroll 1
-      for (int other = head; other < head + (p.mask_strides.head ? plan.packed_heads : 1); ++other)
-        content |= mask_content(p, mask_cells_of(p, batch, other), {token, token + tokens}, {key, key + kKeyTile});
+      for (int other = head; other < head + (mask_varies_by_head(p) ? plan.packed_heads : 1); ++other)
+        content |= tile_content(p, batch, other, own, {key, key + kKeyTile});
       return content;
     };
     const int tiles = count_unmasked(steps, content);
