@@ -24,13 +24,20 @@ CASES = {
     ),
     "wide heads": (lambda: dense(333, 520, heads=(3, 3), d=128, dtype=FP16), None),
     "wide causal groups": (lambda: dense(700, heads=(6, 2), d=128, batch=(1,), is_causal=True), None),
+    "reproducible": (lambda: dense(1100, heads=(4, 1), batch=(1,), reproducible=True), None),
     "odd head sizes": (lambda: dense(70, 130, heads=(7, 1), d=20, dv=72), None),
     "cross-attention": (lambda: dense(200, 77, d=128, wanted=("query",)), ["query"]),
     "moving keys": (lambda: dense(130, wanted=("key",), is_causal=True), ["key"]),
     "moving values": (lambda: dense(130, wanted=("query", "value"), return_residual=True), ["value"]),
+    "huge logits": (lambda: dense(130, scale=256.0, is_causal=True), ["value"]),
     "padding": (lambda: dense(150, 200, is_causal=True, align="bottom_right", return_residual=True, **LENGTHS), None),
     "window and sinks": (lambda: dense(400, local_window_size=(70, 5), sinks=True), ["query", "key", "value"]),
     "moving sinks": (lambda: dense(90, sinks=True, return_residual=True, query_seq_lengths=[90, 31]), None),
+    "moving bias": (lambda: dense(136, d=128, bias=bias("1nts", hidden=0.1), is_causal=True), None),
+    "fixed bias": (lambda: dense(136, d=128, bias=bias("b1ts"), alibi_slopes=True), ["query", "key", "value"]),
+    "16-bit options": (
+        lambda: dense(150, 200, dropout_rate=0.2, scale=np.array(0.2, FP32), **LENGTHS, **EVERY_OPTION), None
+    ),
     "mask": (lambda: dense(260, d=128, mask=mask("b1ts", 0.5, 64)), None),
     "segments": (lambda: dense(300, segment_ids=segments(4, shuffled=True, padded=True)), None),
     "packed": (lambda: varlen([0, 100, 100, 390], [0, 7, 90, 300], tail=9, d=128, is_causal=True), None),
@@ -39,7 +46,7 @@ CASES = {
     "head size 256": (lambda: dense(140, d=256, is_causal=True), None),
 }  # fmt: skip
 QUICK = ("causal", "every option")
-LARGE = ("wide heads", "wide causal groups", "mask", "many tiles", "head size 256")  # they are for Hopper's tiles
+LARGE = ("wide heads", "wide causal groups", "reproducible", "mask", "many tiles", "head size 256")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES])

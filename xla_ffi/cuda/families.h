@@ -7,6 +7,7 @@
 namespace jaxflash::cuda {
 
 void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem);
+void TangentSm90(const Launcher& launcher, const ForwardProblem& problem);
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem);
 
 void ForwardSm80(const Launcher& launcher, const ForwardProblem& problem);

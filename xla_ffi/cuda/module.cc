@@ -43,6 +43,7 @@ nb::dict Stages() {
 nb::dict Handlers() {
   nb::dict handlers;
   handlers["jaxflash_sm90_forward"] = Stages<ForwardSm90, &Call::Forward>();
+  handlers["jaxflash_sm90_tangent"] = Stages<TangentSm90, &Call::Forward>();
   handlers["jaxflash_sm90_backward"] = Stages<BackwardSm90, &Call::Backward>();
   handlers["jaxflash_sm80_forward"] = Stages<ForwardSm80, &Call::Forward>();
   handlers["jaxflash_sm80_backward"] = Stages<BackwardSm80, &Call::Backward>();

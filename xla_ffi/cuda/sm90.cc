@@ -52,6 +52,16 @@ TokenArray KeySide(const Problem& p, const void* data, int64_t size) {
   return {data, p.batch, p.keys, p.kv_heads, size, p.key_lengths != nullptr};
 }
 
+bool HasDirection(const Problem& p) { return p.t_query || p.t_key || p.t_value; }
+
+// Maps the tangents of those operands that move, in boxes like the operands' own.
+template <typename Plan>
+void MapDirection(Plan& plan, const Problem& p, int tokens, int heads, int keys) {
+  if (p.t_query) plan.query.tangent = TokenMap(QuerySide(p, p.t_query, p.head_size), tokens, heads);
+  if (p.t_key) plan.key.tangent = TokenMap(KeySide(p, p.t_key, p.head_size), keys);
+  if (p.t_value) plan.value.tangent = TokenMap(KeySide(p, p.t_value, p.value_size), keys);
+}
+
 template <typename Plan>
 void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Params& params, const Plan& plan) {
   launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kMaxSharedBytes, params, plan);
@@ -76,6 +86,7 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
   QueryMajor plan = PlanRows(problem, heads);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), setting("_tile"));
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), setting("_tile"));
+  MapDirection(plan, problem, tokens, heads, setting("_tile"));
   if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, 64 * consumers);
   if (params.d_out) {
     plan.out = TokenMap(QuerySide(problem, params.out, problem.value_size), tokens, heads);
@@ -103,6 +114,7 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   plan.d_out = TokenMap(QuerySide(problem, params.d_out, problem.value_size), queries);
   plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
   plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
+  MapDirection(plan, problem, queries, 1, keys);
   if (setting("_stages_bias")) plan.bias = BiasMap(problem, problem.bias, queries);
   plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads, CeilDiv(problem.keys, keys));
   if (plan.schedule.sorted) launcher.Launch({role, "sort_key_tiles"}, 1, 0, params, plan.schedule);
@@ -116,7 +128,7 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   const int64_t sums_bytes = shared_tiles * setting("_tile_sums_bytes");
   plan.key_sums = launcher.Scratch<float>(problem, "key_sums", sums_bytes / sizeof(float));
   if (shared_tiles) launcher.Zero(plan.key_sums, sums_bytes);
-  LaunchPersistent(launcher, {role, "backward_keys"}, params, plan);
+  LaunchPersistent(launcher, {role, HasDirection(problem) ? "second_order_keys" : "backward_keys"}, params, plan);
   if (shared_tiles) launcher.Launch({role, "finish_keys"}, 2 * shared_tiles * keys / 64, 0, params, plan);
 }
 
@@ -188,6 +200,11 @@ void RunTasksSm90(const Launcher& launcher, const std::string& role, const Probl
                   kMaxSharedBytes, params, plan);
 }
 
+void TangentSm90(const Launcher& launcher, const ForwardProblem& problem) {
+  LaunchQueryMajor(launcher, {"forward", "tangent"}, problem, MakeParams(launcher, problem), problem.queries,
+                   problem.t_out, problem.value_size);
+}
+
 void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
   Params params = MakeParams(launcher, problem);
   if (launcher.HasProgram("band")) return LaunchBand(launcher, problem, params);
@@ -207,7 +224,8 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     launcher.Zero(params.d_bias, problem.bias_layout.elements * sizeof(float));
   }
   if (launcher.HasProgram("queries")) {
-    LaunchQueryMajor(launcher, {"queries", "backward_queries"}, problem, params, params.padded_queries, params.d_query,
+    const char* name = HasDirection(problem) ? "second_order_queries" : "backward_queries";
+    LaunchQueryMajor(launcher, {"queries", name}, problem, params, params.padded_queries, params.d_query,
                      problem.head_size);
   }
   RoundCapturedSums(launcher, problem, params);

@@ -3,13 +3,14 @@
 import functools
 import itertools
 from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import ffi
 from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm80_tiles, sm90, tasks
-from jaxflash.backends.cuda.sm90 import fp8
+from jaxflash.backends.cuda.sm90 import directions, fp8
 from jaxflash.backends.protocol import BASICS, SERVING
 from jaxflash.core import paging
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
@@ -22,6 +23,8 @@ SERVES |= {"score_mod", "mask_mod", "captured", "d_captured"}
 _HEAD_ALIGNMENT = 8
 _FP8_HEAD_ALIGNMENT = 16
 _WIDEST_LATENT = 576, 512  # keys and values
+
+Arrays = TypeVar("Arrays", Operands, Gradients)
 
 
 def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str | None:
@@ -65,13 +68,45 @@ def forward(spec: Spec, operands: Operands) -> Outputs:
     return outputs._replace(out=_trim(outputs.out, paging.as_tokens(spec, operands).value))
 
 
-def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
+def serves_direction(spec: Spec, operands: Operands, direction: Gradients, wanted: Wanted | None) -> bool:
+    operands = _map_heads(_aligned_shape, operands)
+    is_hopper = family(spec, operands, device.architecture(), is_backward=True) is sm90
+    return is_hopper and directions.serves(spec, operands, direction, wanted)
+
+
+def tangent(spec: Spec, operands: Operands, outputs: Outputs, direction: Gradients) -> Outputs:
+    _register()
+    aligned, direction = _map_heads(_align, operands), _map_heads(_align, direction)
+    launch = directions.tangent(spec, aligned, device.architecture(), direction)
+    outputs = outputs._replace(out=_align(outputs.out))
+    tangents = ffi.tangent(launch.target, spec, aligned, outputs, direction, **launch.attributes())
+    return tangents._replace(out=_trim(tangents.out, operands.value))
+
+
+def backward(
+    spec: Spec,
+    operands: Operands,
+    outputs: Outputs,
+    cotangents: Cotangents,
+    wanted: Wanted,
+    direction: Gradients | None = None,
+) -> Gradients:
     _register()
     architecture, aligned = device.architecture(), _map_heads(_align, operands)
-    kernels = short if short.serves(spec, aligned, wanted) else family(spec, aligned, architecture, is_backward=True)
-    launch = kernels.backward(spec, aligned, architecture, wanted)
+    if direction is not None:
+        direction = _map_heads(_align, direction)
+        launch = directions.backward(spec, aligned, architecture, wanted, direction)
+    elif short.serves(spec, aligned, wanted):
+        launch = short.backward(spec, aligned, architecture, wanted)
+    else:
+        launch = family(spec, aligned, architecture, is_backward=True).backward(spec, aligned, architecture, wanted)
     outputs, cotangents = outputs._replace(out=_align(outputs.out)), cotangents._replace(out=_align(cotangents.out))
-    gradients = ffi.backward(launch.target, spec, aligned, outputs, cotangents, wanted, **launch.attributes())
+    gradients = ffi.backward(
+        launch.target, spec, aligned, outputs, cotangents, wanted, direction, **launch.attributes()
+    )
+    if direction is not None and gradients.sinks is not None:
+        # The kernels give the plain gradient of a sink, which goes as its exponential and depends on no other operand.
+        gradients = gradients._replace(sinks=gradients.sinks * (0 if direction.sinks is None else direction.sinks))
     names = [name for name in ("query", "key", "value") if getattr(wanted, name)]
     return gradients._replace(**{name: _trim(getattr(gradients, name), getattr(operands, name)) for name in names})
 
@@ -103,11 +138,11 @@ def _batch_runs(array: ArrayOrShape, query: ArrayOrShape) -> int:
     return len(list(itertools.groupby(broadcast)))
 
 
-def _map_heads(function: ArrayOrShape, operands: Operands) -> Operands:
-    multiple = _FP8_HEAD_ALIGNMENT if operands.query.dtype.itemsize == 1 else _HEAD_ALIGNMENT
-    return operands._replace(
-        **{name: function(getattr(operands, name), multiple) for name in ("query", "key", "value")}
-    )
+def _map_heads(function: ArrayOrShape, arrays: Arrays) -> Arrays:
+    is_fp8 = arrays.query is not None and arrays.query.dtype.itemsize == 1
+    function = functools.partial(function, multiple=_FP8_HEAD_ALIGNMENT if is_fp8 else _HEAD_ALIGNMENT)
+    heads = {name: getattr(arrays, name) for name in ("query", "key", "value")}
+    return arrays._replace(**jax.tree.map(function, heads))
 
 
 def _aligned_shape(array: ArrayOrShape, multiple: int) -> jax.ShapeDtypeStruct:

@@ -3,17 +3,17 @@
 #pragma once
 
 #include "common/row_stats.cuh"
+#include "sm90/moving.cuh"
 #include "sm90/sorting.cuh"
-#include "sm90/tile.cuh"
 
 namespace jaxflash::cuda {
 
 static_assert(kStatsPadding % kQueryTile == 0);
 
-using KeyTile = Tile<kKeyTile, kHeadWidth>;
-using ValueTile = Tile<kKeyTile, kValueWidth>;
-using QueryTile = Tile<kQueryTile, kHeadWidth>;
-using OutTile = Tile<kQueryTile, kValueWidth>;
+using KeyTile = Moving<Tile<kKeyTile, kHeadWidth>, kKeysMove>;
+using ValueTile = Moving<Tile<kKeyTile, kValueWidth>, kValuesMove>;
+using QueryTile = Moving<Tile<kQueryTile, kHeadWidth>, kQueriesMove>;
+using OutTile = Moving<Tile<kQueryTile, kValueWidth>, false>;
 using BiasTile = Tile<kQueryTile, kKeyTile>;
 
 struct Work {

@@ -13,7 +13,7 @@ struct DenseBox {
   Coordinates at;
 
   template <typename T, typename Announce>
-  DEVICE void load(T& tile, const TensorMap& map, Barrier& done, Announce announce) const {
+  DEVICE void load(T& tile, const OperandMap& map, Barrier& done, Announce announce) const {
     if (!elected()) return;
     announce();
     done.expect(sizeof(T));

@@ -35,20 +35,29 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+// Of the queries, keys or values.
+struct OperandMap : TensorMap {
+  using TensorMap::operator=;
+  TensorMap tangent;  // see sm90/moving.cuh
+};
+
 // For the kernels that give a block some queries, and walk their keys.
 struct QueryMajor {
-  TensorMap query, key, value, bias, out, d_out, result;
+  OperandMap query, key, value;
+  TensorMap bias, out, d_out, result;
   Schedule schedule;
   Divisor group;
   int packed_heads, warpgroup_tokens;  // a warpgroup's 64 rows are so many heads of one group, for so many tokens
   int row_to_token;                    // 2^16 / packed_heads, rounded up
   void* fp8_values;                    // [batch, KV heads, tiles]: see sm90/fp8_values.cuh
   Tasks tasks;                         // in place of the schedule, of which only `inner_units` is then set
+  unsigned zero;                       // see Stationary::keep_alive
 };
 
 // For the kernel that gives a block some keys, and walks their queries.
 struct KeyMajor {
-  TensorMap query, key, value, bias, d_out;
+  OperandMap query, key, value;
+  TensorMap bias, d_out;
   Schedule schedule;
   unsigned zero;        // see Stationary::keep_alive
   int heads_inner;      // whether the walk visits all heads of a group before the next query tile

@@ -6,12 +6,13 @@
 #include "ptx/overlap.cuh"
 #include "sm90/fp8_values.cuh"
 #include "sm90/key_source.cuh"
+#include "sm90/moving.cuh"
 #include "sm90/schedule.cuh"
 
 namespace jaxflash::cuda {
 
-using KeyTile = Tile<kKeyTile, kHeadWidth>;
-using ValueTile = Either<kFp8, Fp8Values, Tile<kKeyTile, kValueWidth>>;
+using KeyTile = Moving<Tile<kKeyTile, kHeadWidth>, kKeysMove>;
+using ValueTile = Either<kFp8, Fp8Values, Moving<Tile<kKeyTile, kValueWidth>, kValuesMove>>;
 using BiasTile = Tile<64 * kConsumers, kKeyTile>;
 
 struct Work {

@@ -130,21 +130,21 @@ DEVICE void add_row_dots(float (&dots)[2], const T& a, const T& b, int first_row
   }
 }
 
-// result = (64 rows of a) x transpose(b)
-template <typename A, typename B>
+// result = (64 rows of a) x transpose(b), or with kAdd result += that
+template <bool kAdd = false, typename A, typename B>
 DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const A& a, int first_row, const B& b) {
   static_assert(A::kColumns == B::kColumns);
   const u32 left = a.described(first_row), right = b.described();
-  wgmma<0, 0, 0>(result, descriptor(left, 0), descriptor(right, 0));
+  wgmma<kAdd, 0, 0>(result, descriptor(left, 0), descriptor(right, 0));
 #pragma unroll
   for (int step = 1; step < B::kColumns / 16; ++step)
     wgmma<1, 0, 0>(result, descriptor(left, A::columns_at(step)), descriptor(right, B::columns_at(step)));
 }
 
-template <typename B>
+template <bool kAdd = false, typename B>
 DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const u32 (&a)[B::kColumns / 4], const B& b) {
   const u32 right = b.described();
-  wgmma<0, 0>(result, a, descriptor(right, 0));
+  wgmma<kAdd, 0>(result, a, descriptor(right, 0));
 #pragma unroll
   for (int step = 1; step < B::kColumns / 16; ++step)
     wgmma<1, 0>(result, a + 4 * step, descriptor(right, B::columns_at(step)));
@@ -209,12 +209,12 @@ struct Stationary {
     }
   }
 
-  template <typename B>
+  template <bool kAdd = false, typename B>
   DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
     if constexpr (kInRegisters) {
-      multiply_by_transpose(result, pairs, b);
+      multiply_by_transpose<kAdd>(result, pairs, b);
     } else {
-      multiply_by_transpose(result, tile, first_row, b);
+      multiply_by_transpose<kAdd>(result, tile, first_row, b);
     }
   }
 };
