@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.backends import blockwise, reference, widening
+from jaxflash.backends.blockwise import after_kernel
 from jaxflash.backends.protocol import Backend
 from jaxflash.core.spec import Gradients, Operands, Spec, Wanted, features, value_size
 
@@ -77,13 +78,16 @@ def _fall_back(spec: Spec, operands: Operands, reason: str) -> Choice:
     return Choice("blockwise", blockwise, reason, True)
 
 
-def choose_along(spec: Spec, operands: Operands, directions: list[Gradients], wanted: Wanted | None) -> Choice:
-    """The backend for a tangent, or for the `wanted` gradients' derivative. Where no kernel has it, blockwise does."""
-    choice = choose(spec, operands)
-    serves = getattr(choice.backend, "serves_direction", None)
+def choose_derivative(spec: Spec, operands: Operands, directions: list[Gradients], wanted: Wanted | None) -> Choice:
+    """The backend for a tangent, or for the `wanted` gradients or their derivative. Blockwise has what no kernel has."""
+    of_forward = choose(spec, operands)
+    serves = getattr(of_forward.backend, "serves_direction", None)
     if serves and len(directions) == 1 and serves(spec, operands, directions[0], wanted):
-        return choice
-    return Choice("blockwise", blockwise, "no kernel has this derivative")
+        return of_forward
+    choice = Choice("blockwise", blockwise, "no kernel has it") if directions else choose(spec, operands, wanted)
+    if choice.backend is blockwise and of_forward.backend is not blockwise and not spec.has_more_keys:
+        return choice._replace(backend=cast(Backend, after_kernel))
+    return choice
 
 
 def is_empty(operands: Operands) -> bool:

@@ -65,6 +65,7 @@ class Spec:
     implementation: str | None = None  # the one that the caller forced
     residuals: bool = True  # whether anything reads `Outputs.lse`
     forward_mode: bool = False  # whether the call does without its `jax.custom_vjp`
+    has_more_keys: bool = False  # whether the saved outputs cover further keys than the operands, as in a ring
     finite_residuals: bool = False  # see `transforms.debugging`
     devices: int = 1  # how many devices XLA may split the call over; set while lowering, read by `backends.ffi`
     platform: str | None = None  # the one being lowered for, such as "cpu", "cuda" or "rocm"; set while lowering

@@ -94,6 +94,7 @@ def _backward(ring: Ring, spec: Spec, saved: tuple[Operands, Outputs], cotangent
 
     def kernel(pair: Pair, spec: Spec, call: Operands) -> Gradients:
         row_outputs, row_cotangents = rows[pair.query]
+        spec = dataclasses.replace(spec, has_more_keys=True)
         return primitives.backward(spec, call, row_outputs, row_cotangents, wanted(call))
 
     def nothing(call: Operands) -> Gradients:

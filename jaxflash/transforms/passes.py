@@ -32,9 +32,9 @@ class Pass(NamedTuple):
     def choose(self, operands: Operands, *saved: Any) -> dispatch.Choice:
         """The backend for these arguments on `spec.platform`."""
         directions = [argument for argument in saved if isinstance(argument, Gradients)]
-        if not directions:
+        if not saved:
             return dispatch.choose(self.spec, operands, self.wanted)
-        return dispatch.choose_along(self.spec, operands, directions, self.wanted)
+        return dispatch.choose_derivative(self.spec, operands, directions, self.wanted)
 
     def bind(self, *arguments: Any) -> Any:
         """Like `run`, but leaves the choice of a backend until lowering."""

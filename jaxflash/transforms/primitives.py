@@ -36,7 +36,7 @@ def forward(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> Out
 
 
 def backward(spec: Spec, operands: Operands, outputs: Outputs, cotangents: Cotangents, wanted: Wanted) -> Gradients:
-    """The backward pass, whose gradients have the types of their operands. `outputs` may cover further keys."""
+    """The backward pass, whose gradients have the types of their operands."""
     if not any(wanted):
         return Gradients()
     spec, outputs = saved_part(spec, outputs)

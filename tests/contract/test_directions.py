@@ -2,12 +2,14 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
 from contract import oracle, support
 from contract.calls import FP16, FP32, bias, dense, mask, segments, varlen
-from contract.directions import Moving, check_tangents, draw_direction, geometry_of
+from contract.directions import Moving, check_tangents, draw_direction, geometry_of, tangent_program
+from contract.running import traced_inputs
 
 LENGTHS = {"query_seq_lengths": [150, 61], "key_value_seq_lengths": [97, 200]}
 EVERY_OPTION = {"sinks": True, "softcap": 3.0, "alibi_slopes": True, "return_residual": True, "is_causal": True}
@@ -59,6 +61,16 @@ def test_tangents(implementation, name):
     if support.refused(implementation, call := build()):
         pytest.skip("it refuses the call itself")
     check_tangents(call, implementation, moving)
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "cuda"], indirect=True)
+def test_blockwise_derivatives_do_not_take_a_kernel_s_huge_l(implementation):
+    """Each row has one weight of 1, which does not move. All that is left is the rounding of the scores' tangents."""
+    call = dense(40, dtype=FP32, scale=1e6, wanted=("value",))
+    direction = draw_direction(call, ["query"])
+    t_scores = 1e6 * np.einsum("btnd,bskd->btnsk", direction["query"], call.arguments["key"])
+    tangents = jax.jit(tangent_program(call, implementation))(traced_inputs(call), direction)
+    assert np.abs(tangents["d_value"]).max() < 1e-4 * np.abs(t_scores).max()
 
 
 def test_the_oracle_s_tangents_are_differences_of_its_results():
