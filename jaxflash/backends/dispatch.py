@@ -79,7 +79,7 @@ def _fall_back(spec: Spec, operands: Operands, reason: str) -> Choice:
 
 
 def choose_derivative(spec: Spec, operands: Operands, directions: list[Gradients], wanted: Wanted | None) -> Choice:
-    """The backend for a tangent, or for the `wanted` gradients or their derivative. Blockwise has what no kernel has."""
+    """The backend for a tangent, or for the `wanted` gradients or their derivative. Blockwise has what kernels lack."""
     of_forward = choose(spec, operands)
     serves = getattr(of_forward.backend, "serves_direction", None)
     if serves and len(directions) == 1 and serves(spec, operands, directions[0], wanted):

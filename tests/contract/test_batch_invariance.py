@@ -18,6 +18,10 @@ SETTINGS = {
     "plain": dict(d=128, dtype=BF16, heads=(4, 1), options={}),
     "options": dict(d=40, dtype=FP32, heads=(4, 2), options=dict(local_window_size=150, softcap=9.0)),
 }
+FUNCTIONS = {
+    "score_mod": lambda score, batch, head, query, key: score - abs(query - key) / 50,
+    "mask_mod": lambda batch, head, query, key: (query // 128 == key // 128) | (key % 200 < 9),
+}
 
 
 @pytest.fixture
@@ -74,6 +78,12 @@ def test_a_sampler_gets_the_bits_of_a_packed_trainer(setting, page_size, layout,
     arrays, options = documents(**setting), invariant | setting["options"]
     trained = jaxflash.attention_varlen(*arrays, np.cumsum([0, *LENGTHS]), **options)
     assert_same_bits(sample(arrays, np.random.default_rng(page_size), page_size, layout, **options), trained)
+
+
+def test_so_it_does_with_the_two_functions(invariant):
+    arrays, options = documents(64, BF16, (2, 2), {}), invariant | FUNCTIONS
+    trained = jaxflash.attention_varlen(*arrays, np.cumsum([0, *LENGTHS]), **options)
+    assert_same_bits(sample(arrays, np.random.default_rng(0), 16, "NHD", **options), trained)
 
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)

@@ -93,6 +93,11 @@ def has_factored_scores(spec: Spec, operands: Operands) -> bool:
     return operands.query.dtype.itemsize == 2 and operands.alibi_slopes is None and 2**-10 <= spec.softcap <= 128
 
 
+def _has_exact_distances(spec: Spec, operands: Operands, sizes: Sizes) -> bool:
+    """Whether float32 holds every distance between a query and a key, with room for tiles that overhang."""
+    return operands.offsets is None and abs(spec.offset) + sizes.queries + sizes.keys <= 2**23
+
+
 def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     """The options that are compiled in. Sinks and static windows are cheap enough to read at run time."""
     sizes = Sizes.of(spec, operands)
@@ -113,6 +118,7 @@ def constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kHasSoftcap": spec.softcap is not None,
         "kHasBias": operands.bias is not None,
         "kHasAlibi": operands.alibi_slopes is not None,
+        "kExactDistances": operands.alibi_slopes is not None and _has_exact_distances(spec, operands, sizes),
         "kHasMask": operands.mask is not None or spec.mask_mod is not None,
         "kHasMaskArray": operands.mask is not None,
         "kMaskByKey": operands.mask is not None and operands.mask.shape[-3:-1] == (1, 1),
@@ -176,7 +182,7 @@ def start_with_rows(target: str, architecture: int, spec: Spec, operands: Operan
     launch.scratch |= {name: sizes.group * sizes.padded_queries * 4 for name, needed in stats.items() if needed}
 
     # Fixing what the row passes ignore lets many calls share one compilation.
-    unused = "kHasMaskArray", "kMaskByKey", "kHasSegments", "kHasTracedWindow"
+    unused = "kExactDistances", "kHasMaskArray", "kMaskByKey", "kHasSegments", "kHasTracedWindow"
     ignored = dict.fromkeys((*_PER_SCORE_OPTIONS, *unused), False)
     ignored["kHasLengths"] = True
     chosen = {name: value for name, value in constants(spec, operands).items() if not name.endswith(".h")}

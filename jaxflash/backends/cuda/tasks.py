@@ -60,8 +60,8 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
 
 def _hopper_tiles(spec: Spec, operands: Operands) -> tuple[Traits, tiles.QueryTiles]:
     traits = Traits.of(spec, operands)._replace(window=None, stages_bias=False)
-    queries = None if operands.query_starts is not None else operands.query.shape[-3]
-    return traits, tiles.fit_query_tiles(tiles.for_tasks(traits, queries, spec.batch_invariant), traits, backward=False)
+    chosen = tiles.for_tasks(traits, operands.query.shape[-3], spec.batch_invariant)
+    return traits, tiles.fit_query_tiles(chosen, traits, backward=False)
 
 
 def _box_keys(spec: Spec, operands: Operands, tile_keys: int) -> int:

@@ -92,6 +92,22 @@ def test_a_long_function(implementation, dtype):
 
 
 @on_cuda
+@pytest.mark.parametrize("offset", [7, np.int32([7, -20])], ids=["static", "traced"])
+def test_a_function_of_the_distance_on_ungrouped_heads(implementation, offset):
+    def make():
+        return {"score_mod": lambda s, b, h, q, k: s - abs(q - k) * jnp.float32([0.1, 0.02])[h], "query_offset": offset}
+
+    check(implementation, make, inputs(333, 400, heads=2, kv_heads=2, size=128, dtype=jnp.float16))
+
+
+@on_cuda
+@pytest.mark.parametrize("side", [16, 64, 128])
+def test_an_image_whose_rows_are_a_power_of_two(implementation, side):
+    options = {"mask_mod": masks.neighbourhood((1152 // side, side), (5, 7))}
+    check(implementation, lambda: options, inputs(1152, 1152, (1,), heads=1, kv_heads=1, size=64, dtype=jnp.float16))
+
+
+@on_cuda
 @pytest.mark.parametrize("seed", range(6))
 def test_random_functions(implementation, seed):
     dtype = np.float32 if seed % 2 else jnp.float16

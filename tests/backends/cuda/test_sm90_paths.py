@@ -53,6 +53,8 @@ CASES = {
     "summed_dq_softcap_head_64": attention(150, 1100, softcap=30.0, **lengths([150, 99], [1100, 700])),
     "summed_dq_dropout": attention(150, 250, d=128, dropout_rate=0.3),
     "softcap_head_256": attention(300, d=256, **CAUSAL, softcap=5.0),
+    "alibi_ungrouped": attention(333, 400, heads=(3, 3), d=128, alibi_slopes=True, **lengths([333, 131], [400, 77])),
+    "alibi_ungrouped_offsets": attention(150, 400, heads=(2, 2), alibi_slopes=True, query_offset=[50, -10]),
     "alibi_head_256": attention(300, d=256, alibi_slopes=True),
     "softcap_too_large_to_factor": attention(300, **CAUSAL, softcap=200.0),
     "last_jobs_shared": attention(1030, heads=(64, 16), batch=(1,), wanted=("key", "value")),

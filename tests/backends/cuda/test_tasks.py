@@ -26,6 +26,9 @@ CALLS = {
 STEPS = {
     "more_tiles_than_listing_threads": dict(sequences=[(1, 2), (0, 0), (2, 3)] * 400 + [(1, 1500)], heads=(2, 1), d=16),
     "group_wider_than_a_tile": dict(sequences=[(1, 1200), (3, 40)], heads=(136, 1), d=16),
+    "splits_of_a_mask_mod": dict(
+        sequences=[(1, 9000), (50, 5000)], heads=(4, 1), mask_mod=lambda b, h, q, k: (k > 2999) & (k // 128 % 3 != b)
+    ),
     "splits_of_eight_bits": dict(sequences=[(1, 2500), (40, 2100)], cache=E4M3, scales="token", sinks=True),
 }
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from contract import functions
 from contract.calls import BF16, FP16, FP32, bias, mask, normal, segments
 from contract.cases import CAUSAL, DECODE, WITH_LSE, attention, everything, lengths, packed, pages, traced
 from contract.checking import check
@@ -22,6 +23,7 @@ CASES = {
     "narrow_keys": attention(150, d=40, dv=509, dropout_rate=0.2, segment_ids=segments(3)),
     "bias_in_order": attention(150, d=384, bias=bias("1nts", BF16), reproducible=True),
     "packed": packed([0, 0, 131, 132, 255], tail=21, d=512, **CAUSAL),
+    "max_logit": attention(150, d=512, **CAUSAL, return_max_logit=True),
     "float32": attention(100, 130, d=512, dtype=FP32, **CAUSAL),
     "decode": attention(1, 1500, (8, 2), d=512, **DECODE, key_value_seq_lengths=[1500, 301], sinks=True),
     "paged": pages(40, [700, 0, 77], 16, heads=(8, 2), d=512, **WITH_LSE),
@@ -37,6 +39,17 @@ pytestmark = pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"], in
 )
 def test_matches_the_oracle(implementation, name):
     check(CASES[name](), implementation)
+
+
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_table_s_gradient_counts_each_score_once(implementation, adds):
+    def make(table):
+        def score_mod(s, b, h, q, k):
+            return (s if adds else jax.nn.silu(s)) + table[h, (k - q) % 11]
+
+        return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: q // 128 >= k // 128}
+
+    functions.check(implementation, make, functions.inputs(200, 200, size=512, dtype=FP16), functions.normal(3, 4, 11))
 
 
 @pytest.mark.parametrize("direction", [1, -1])

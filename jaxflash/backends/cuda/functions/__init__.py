@@ -32,6 +32,11 @@ def only_adds(function: ScoreMod) -> bool:
     return headers.is_one(expression, expression.results[1]) and all(one.name != "score" for one in others)
 
 
+def follows_diagonals(function: ScoreMod) -> bool:
+    """Whether it depends on the two tokens through their difference alone."""
+    return headers.diagonal_steps(function.value)[function.value.results[0]] == 0
+
+
 def gradient_constants(spec: Spec, wanted: Wanted) -> dict[str, Constant]:
     """For a kernel that includes kernels/functions/captured_sums.cuh."""
     bits = sum(is_wanted << number for number, is_wanted in enumerate(wanted.captured))

@@ -21,8 +21,9 @@ def score_mod(function: ScoreMod, operands: Operands, queries: int, keys: int) -
     code = Statements(expression, operands, queries + _OVERHANG, keys + _OVERHANG)
     value, slope, *rest = expression.results
     terms = list(zip(function.arrays, rest[::2], rest[1::2], strict=True))
+    steps = diagonal_steps(expression)
     described = [
-        f"Term{{{array}, Pattern::{_pattern(code, index)}, {_bool(is_one(expression, by))}}}"
+        f"Term{{{array}, Pattern::{_pattern(code.inputs[index], steps[index])}, {_bool(is_one(expression, by))}}}"
         for array, index, by in terms
     ]
     places = ", ".join(f"table{array}.place(p, {code.name(index)})" for array, index, _ in terms)
@@ -72,7 +73,7 @@ def mask_mod(function: MaskMod, operands: Operands) -> str:
             "DEVICE MaskMod(const Params& p, int batch, int head) {",
             *_finding_tables(function),
             "}",
-            "DEVICE bool shows(const Params& p, int row, int column) const {",
+            "DEVICE bool shows(const Params& p, auto row, auto column) const {",
             *map(value.definition, value.variables()),
             f"return {value.name(function.value.results[0])};",
             "}",
@@ -99,21 +100,25 @@ def is_one(expression: Expression, place: int) -> bool:
     return expression.operations[place].name == "constant" and expression.operations[place].value == 1
 
 
-def _pattern(code: Statements, index: int) -> str:
-    """Which pairs have the same value of an int."""
-    if pattern := _PATTERNS.get(tuple(code.inputs[index])):
-        return pattern
-    # How far each value moves with one step down a diagonal, if that is known.
+def diagonal_steps(expression: Expression) -> list[int | None]:
+    """How far each value moves with one step down a diagonal, for the same score, if that is known."""
     steps: list[int | None] = []
-    for name, type_, places, _ in code.operations[: index + 1]:
+    for name, type_, places, _ in expression.operations:
         given = [step for place in places if (step := steps[place]) is not None]
         if not places:
-            steps.append({"constant": 0, "row": 1, "column": 1}.get(name))
+            steps.append({"constant": 0, "score": 0, "row": 1, "column": 1}.get(name))
         elif len(given) == len(places) and type_ == "int" and name in ("add", "sub"):
             steps.append(given[0] + given[1] if name == "add" else given[0] - given[1])
         else:
             steps.append(0 if given == [0] * len(places) else None)
-    return "kDiagonal" if steps[index] == 0 else "kAny"
+    return steps
+
+
+def _pattern(inputs: frozenset[str], diagonal_step: int | None) -> str:
+    """Which pairs have the same value of an int."""
+    if pattern := _PATTERNS.get(tuple(inputs)):
+        return pattern
+    return "kDiagonal" if diagonal_step == 0 and "score" not in inputs else "kAny"
 
 
 def _tables(expressions: Iterable[Expression], operands: Operands) -> list[str]:

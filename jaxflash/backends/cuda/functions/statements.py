@@ -110,10 +110,20 @@ class Statements:
 
             if name == "lookup" and slope and self._is_inside(place):
                 yield self.definition(place, f"table{array}.at({bases[0]}, {slope} * {side}.step)")
-            elif name == "to_float" and slope and max(map(abs, self._nodes[operands[0]].range)) <= _EXACT_FLOATS // 2:
-                yield self.definition(place, f"__fadd_rn(float({bases[0]}), float({slope} * {side}.step))")
+            elif name == "to_float":
+                yield self.definition(place, self._float_along(side, operands[0], slopes))
             else:
                 yield self.definition(place)
+
+    def _float_along(self, side: str, place: int, slopes: dict[int, int]) -> str | None:
+        """A small int that is linear in `side`, or the magnitude of one, as a float, by a single addition."""
+        name, _, operands, _ = self.operations[place]
+        if name == "abs":
+            signed = self._float_along(side, operands[0], slopes)
+            return signed and f"fabsf({signed})"
+        if slopes.get(place) and max(map(abs, self._nodes[place].range)) <= _EXACT_FLOATS // 2:
+            return f"__fadd_rn(float(base{place}), float({slopes[place]} * {side}.step))"
+        return None
 
     def value(self, place: int) -> str:
         name, _, places, array = self.operations[place]
@@ -159,14 +169,19 @@ class Statements:
             return _OF_INTS[name]
         divisor = self.operations[places[1]]
         if divisor.name == "constant" and isinstance(divisor.value, int) and divisor.value.bit_count() == 1:
-            return f"{{}} & {divisor.value - 1}" if name == "mod" else f"{{}} >> {divisor.value.bit_length() - 1}"
+            bits, dividend = divisor.value.bit_length() - 1, self.operations[places[0]].name
+            # A token by its own name, since its type may say which bits are the same for a whole fragment.
+            token = dividend if dividend in ("row", "column") else "{}"
+            return f"{'low' if name == 'mod' else 'high'}_bits<{bits}>({token})"
         return _UNSIGNED[name] if given[0].range[0] >= 0 else _OF_INTS[name]
 
     def _of_scores(self, name: str, places: tuple[int, ...]) -> str | None:
         """A score is rounded anyway, so sums take in products, and quotients may be off in their last bits."""
         if name == "div":
             return "quick_divide({}, {})".format(*map(self.name, places))
-        for side in (1, 0) if name in ("add", "sub") else ():
+        # The score's own product goes first: another may be the same for many scores.
+        sides = (0, 1) if self.operations[places[0]].name == "score" else (1, 0)
+        for side in sides if name in ("add", "sub") else ():
             product = self.operations[places[side]]
             if product.name in ("mul", "score"):
                 a, b = map(self.name, product.operands) if product.operands else ("factor", "scale")

@@ -36,8 +36,16 @@ def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTile
         edge = round_up(chosen.band_keys - traits.window, 8)
         add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
     else:
-        add_query_major(launch, "forward", spec, operands, chosen, kTakeTurns=chosen.take_turns)
+        constants = {"kTakeTurns": chosen.take_turns, "kAlongDiagonals": _is_along_diagonals(spec, operands, traits)}
+        add_query_major(launch, "forward", spec, operands, chosen, **constants)
     return launch
+
+
+def _is_along_diagonals(spec: Spec, operands: Operands, traits: Traits) -> bool:
+    """Whether a warp's rows are consecutive positions of one head, and the scores' options see only their distance."""
+    if traits.packed_heads > 1 or traits.has_segments:
+        return False
+    return functions.follows_diagonals(spec.score_mod) if spec.score_mod else operands.alibi_slopes is not None
 
 
 def backward(

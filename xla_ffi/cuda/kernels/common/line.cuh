@@ -124,12 +124,15 @@ struct Line {
     return bits;
   }
 
-  // Tells whether `mask_mod` shows a column, counted from `first`. Few tiles ask, so nothing is held for them.
+  // Tells whether `mask_mod` shows a column, counted from `first`, which kAlignment divides. Few tiles ask, so nothing
+  // is held for them.
+  template <int kAlignment = 1>
   DEVICE auto mask_mod(const Params& p, int first) const {
     int own = token;
     asm volatile("" : "+r"(own));
     return [&p, first, own, mod = MaskMod(p, entry, kMaskModByHead ? own_head : 0)](int column) {
-      return kQuery ? mod.shows(p, own, first + column) : mod.shows(p, first + column, own);
+      const Either<(kAlignment > 1), Aligned<kAlignment>, int> other = Aligned<kAlignment>{first, column};
+      return kQuery ? mod.shows(p, own, other) : mod.shows(p, other, own);
     };
   }
 
@@ -162,8 +165,7 @@ struct Line {
     } else if constexpr (!kScoresHaveUnit) {
       score.value = kHasBias ? fmaf(dot, scale, bias) : __fmul_rn(dot, scale);
     }
-    const int position = kHasDrafts && kHasAlibi ? reach.draft.position(p, column) : column.index;
-    if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, fabsf(float(reach.center - position)), score.value);
+    if constexpr (kHasAlibi) score.value = fmaf(-alibi_slope, distance(p, column), score.value);
     if constexpr (kHasScoreMod) {
       constexpr bool kIsProduct = !kHasSoftcap && !kHasBias && !kHasAlibi;
       const auto modified =
@@ -177,6 +179,12 @@ struct Line {
   DEVICE static float slope_at(float value) { return kHasSoftcap ? __saturatef(fmaf(-value, value, 1)) : 1; }
 
  private:
+  DEVICE float distance(const Params& p, Column column) const {
+    if constexpr (kHasDrafts) return fabsf(float(reach.center - reach.draft.position(p, column)));
+    if constexpr (!kExactDistances) return fabsf(float(reach.center - column));
+    return fabsf(__fadd_rn(float(column.base - reach.center), float(column.step)));
+  }
+
   DEVICE static i64 across(const Strides& strides) { return kQuery ? strides.query : strides.key; }
   DEVICE static i64 along(const Strides& strides) { return kQuery ? strides.key : strides.query; }
   DEVICE static int inside(const Params& p, int column) { return min(column, capacity<kOther<kSide>>(p) - 1); }
@@ -195,11 +203,19 @@ DEVICE bool sees_all(const Line<kSide> (&lines)[2], int first, bool mixed) {
   return lines[0].template sees_all<N>(first) && lines[1].template sees_all<N>(first) && !(kHasMask && mixed);
 }
 
-// Unrolled, so that the rows share what follows from a column. Where the compiler sees that N divides `first`, much of
+// The columns that all of a warp's rows see, the masks aside.
+template <Side kSide>
+DEVICE Span seen_by_all(const Line<kSide> (&lines)[2]) {
+  const Reach &a = lines[0].reach, &b = lines[1].reach;
+  return {__reduce_max_sync(kAllLanes, max(a.span.begin, b.span.begin)),
+          __reduce_min_sync(kAllLanes, a.holes || b.holes ? 0 : min(a.span.end, b.span.end))};
+}
+
+// Unrolled, so that the rows share what follows from a column. N divides `first`, so much of
 // that is the same for the whole fragment, such as the column's block or its row of an image.
 template <int N, Side kSide>
 DEVICE void hide_by_mask_mod(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first) {
-  const auto upper = lines[0].mask_mod(p, first), lower = lines[1].mask_mod(p, first);
+  const auto upper = lines[0].template mask_mod<N>(p, first), lower = lines[1].template mask_mod<N>(p, first);
 #pragma unroll
   for (int i = 0; i < N / 2; ++i)
     scores[i] = (row_of(i) ? lower(column_of(i)) : upper(column_of(i))) ? scores[i] : -infinity();
@@ -209,7 +225,7 @@ DEVICE void hide_by_mask_mod(const Params& p, float (&scores)[N / 2], const Line
 template <int N, Side kSide>
 DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first, bool mixed) {
   if (kMaskModIsShort && !kHasMaskArray && mixed && first % N == 0) {
-    hide_by_mask_mod<N>(p, scores, lines, first / N * N);
+    hide_by_mask_mod<N>(p, scores, lines, first);
     mixed = false;
   }
   if (__all_sync(kAllLanes, sees_all<N>(lines, first, mixed))) return;

@@ -1,4 +1,4 @@
-// What a `score_mod` takes and gives for one pair.
+// What the two functions take for one pair, and what a `score_mod` gives.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -15,6 +15,20 @@ struct Column {
   // Of value i, in a fragment that starts at `first`.
   DEVICE Column(int first, int i) : index(first + column_of(i)), base(first + column_of(0)), step(i / 4 * 8 + i % 2) {}
   DEVICE operator int() const { return index; }
+
+  DEVICE Column back(int columns) const {
+    Column moved = *this;
+    moved.index -= columns, moved.step -= columns;
+    return moved;
+  }
+};
+
+// A column of a fragment of N, whose `start` is a multiple of N.
+template <int N>
+struct Aligned {
+  int start, within;
+
+  DEVICE operator int() const { return start + within; }
 };
 
 // Which pairs read the same element of a captured array.

@@ -3,7 +3,7 @@
 // Nothing here calls a subroutine, as exact division does for rare operands, since that would serialise wgmma.
 #pragma once
 
-#include "common/ranges.cuh"
+#include "functions/modified.cuh"
 
 namespace jaxflash::cuda::operations {
 
@@ -13,6 +13,27 @@ DEVICE int wrapping_mul(int a, int b) { return u32(a) * u32(b); }
 DEVICE int wrapping_abs(int a) { return a < 0 ? wrapping_sub(0, a) : a; }
 DEVICE int floor_div(int a, int b) { return (u32(a ^ a >> 31) / u32(b)) ^ a >> 31; }
 DEVICE int floor_mod(int a, int b) { return wrapping_sub(a, wrapping_mul(floor_div(a, b), b)); }
+
+template <int kBits>
+DEVICE int high_bits(int x) {
+  return x >> kBits;
+}
+
+template <int kBits>
+DEVICE int low_bits(int x) {
+  return x & (1 << kBits) - 1;
+}
+
+// The compiler does not see for itself that these bits are the same for a whole fragment.
+template <int kBits, int N>
+DEVICE int high_bits(Aligned<N> x) {
+  return high_bits<kBits>((1 << kBits) % N ? int(x) : x.start);
+}
+
+template <int kBits, int N>
+DEVICE int low_bits(Aligned<N> x) {
+  return (1 << kBits) % N ? low_bits<kBits>(int(x)) : low_bits<kBits>(x.start) + x.within;
+}
 
 DEVICE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

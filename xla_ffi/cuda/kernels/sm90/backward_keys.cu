@@ -23,13 +23,6 @@ inline constexpr bool kRefindsLines = kCrowded && (kLean || (!kScoresNeedLines &
 static_assert(kWantsKey || !kLean);
 static_assert(!kWantsCaptured || (kLean && kFactoredScores));
 
-// The queries that all of a warp's keys see.
-DEVICE Span seen_by_all(const Lines& lines) {
-  const Reach &a = lines[0].reach, &b = lines[1].reach;
-  return {__reduce_max_sync(kAllLanes, max(a.span.begin, b.span.begin)),
-          __reduce_min_sync(kAllLanes, a.holes || b.holes ? 0 : min(a.span.end, b.span.end))};
-}
-
 // One consumer's 64 keys, and their gradients so far.
 struct OwnKeys {
   const Params& p;

@@ -9,13 +9,14 @@ namespace jaxflash::cuda {
 
 // Turns dot products into the values of their scores.
 DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2]) {
-  const Params& p = walk.p;
+  const auto apply = [&](int i, float bias) {
+    // A thread's second row is then eight tokens after its first, and shares all that it computes or looks up.
+    const int shifts = kAlongDiagonals ? row_of(i) : 0;
+    const Column column = Column(step.first_key, i).back(8 * shifts);
+    scores[i] = walk.lines[row_of(i) - shifts].score(walk.p, scores[i], column, bias).value;
+  };
   if constexpr (!kPlainScores) {
-    walk.with_bias(step.first_key, [&](int i, float low, float high) {
-      const auto& line = walk.lines[row_of(i)];
-      scores[i] = line.score(p, scores[i], {step.first_key, i}, low).value;
-      scores[i + 1] = line.score(p, scores[i + 1], {step.first_key, i + 1}, high).value;
-    });
+    walk.with_bias(step.first_key, [&](int i, float low, float high) { apply(i, low), apply(i + 1, high); });
   }
 }
 

@@ -8,24 +8,31 @@
 
 namespace jaxflash::cuda {
 
-static_assert(kKeyTile == kFp8Keys && !kBiasStages && (!kScoresEarly || kPiece == kValueWidth));
+static_assert(kKeyTile == kFp8Keys && !kBiasStages);
 
 inline constexpr int kScores = kKeyTile / 2;
 inline constexpr float kTopExponent = 8, kTopWeight = 256;  // of a tile's largest weight. e4m3 ends at 448
 inline constexpr float kLowestPivot = -16;                  // from the row's maximum, so that the sums stay in range
 
+// Three consumers have no registers for their lines, so the few tiles that need them find them again.
+inline constexpr bool kRefindsLines = kConsumers > 2;
+static_assert(!kRefindsLines || (kPlainScores && !kHasMask && !kHasDropout));
+
+DEVICE float or_one(const float* scales, i64 index) { return scales ? scales[index] : 1; }
+
+// In arrays of shape [batch, KV heads].
+DEVICE int kv_head_index(const QueryWalk<Rows>& walk) {
+  return walk.work().batch * walk.p.kv_heads + divide(walk.work().first_head, walk.plan.group).quotient;
+}
+
 // What the stored numbers of a thread's two rows are multiplied by.
 struct RowScales {
-  float units[2];      // of the dot products, with the call's scale if the scores are plain
-  bool fold;           // whether the warp's can wait for the exponent
-  float value_factor;  // of the output
+  float units[2];  // of the dot products, with the call's scale if the scores are plain
+  bool fold;       // whether the warp's can wait for the exponent
 
   DEVICE explicit RowScales(const QueryWalk<Rows>& walk) {
     const Params& p = walk.p;
-    const auto or_one = [](const float* scales, i64 index) { return scales ? scales[index] : 1; };
-    const int batch = walk.work().batch;
-    const int kv_head = batch * p.kv_heads + divide(walk.work().first_head, walk.plan.group).quotient;
-    value_factor = or_one(p.value_head_scales, kv_head) / kTopWeight;
+    const int batch = walk.work().batch, kv_head = kv_head_index(walk);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int head = walk.row(row).head;
@@ -62,7 +69,7 @@ class Totals {
  public:
   float out[kValueWidth / 2] = {};
 
-  DEVICE Totals(QueryWalk<Rows>& walk) : walk_(walk), scales_(walk) {}
+  DEVICE Totals(QueryWalk<Rows>& walk) : walk_(walk), scales_(walk), open_(seen_by_all(walk.lines)) {}
 
   // Turns the current tile's dot products into weights. The previous ones must have been added.
   DEVICE void weigh(KeyStep step, float (&scores)[kScores]) {
@@ -79,7 +86,10 @@ class Totals {
         if constexpr (!kPlainScores) scores[i] = whole_score(p, line.score(p, scores[i], key, line.bias(p, key)).value);
       }
     }
-    hide<kKeyTile>(p, scores, walk_.lines, step.first_key, step.mixed);
+    if (!kRefindsLines || step.first_key < open_.begin || step.first_key + kKeyTile > open_.end) {
+      if constexpr (kRefindsLines) walk_.find_lines();
+      hide<kKeyTile>(p, scores, walk_.lines, step.first_key, step.mixed);
+    }
     exponentiate(scores);
     if constexpr (kHasDropout)
       draw_dropout<kKeyTile>(p, walk_.lines, step.first_key,
@@ -92,17 +102,22 @@ class Totals {
     }
   }
 
-  // Adds the weights times the values, a piece at a time. With kScoresEarly, `then` starts the next product.
-  template <int kLater, typename Then>
-  DEVICE void add(const Fp8Values& values, float (&piece)[kPiece / 2], Then then) {
+  // Adds the weights times the values, a piece at a time.
+  DEVICE void add(const Fp8Values& values, float (&piece)[kPiece / 2]) {
 #pragma unroll
     for (int done = 0; done < kValueWidth; done += kPiece) {
       const int first = min(done, kValueWidth - kPiece);
       begin_products(weights_, out);
       multiply_by_transpose(piece, weights_, RowsOf<kPiece, Fp8Values::Transposed>{values.transposed, first});
+      float sums[4];
+      if (kProductSums && done == 0) multiply_by_transpose(sums, weights_, values.quarters());
       commit_products();
-      then();
-      await_products<kLater>(piece);
+      await_products<0>(piece);
+      if (kProductSums && done == 0) {
+        pin(sums);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) softmax_.sum[row] += sums[2 * row];
+      }
 #pragma unroll
       for (int i = 0; i < kPiece / 2; ++i) {
         float& total = out[first / 2 + i];
@@ -114,8 +129,9 @@ class Totals {
   }
 
   DEVICE void finish() {
+    const float factor = or_one(walk_.p.value_head_scales, kv_head_index(walk_)) / kTopWeight;
 #pragma unroll
-    for (float& value : out) value *= scales_.value_factor;
+    for (float& value : out) value *= factor;
     softmax_.sum[0] /= kTopWeight, softmax_.sum[1] /= kTopWeight;
     RowEnding(walk_, softmax_).store(walk_, out);
   }
@@ -147,7 +163,7 @@ class Totals {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], to_base2[row_of(i)], offsets[row_of(i)]));
-      softmax_.sum[row_of(i)] += scores[i];
+      if constexpr (!kProductSums) softmax_.sum[row_of(i)] += scores[i];
     }
   }
 
@@ -165,6 +181,7 @@ class Totals {
 
   QueryWalk<Rows>& walk_;
   const RowScales scales_;
+  const Span open_;
   Softmax softmax_;  // its pivot is the latest tile's, which `out` and the sums are measured from
   float maxima_[2] = {Softmax::kNoPivot, Softmax::kNoPivot};
   float shrink_[2], gain_[2];  // of the output so far, and of the latest tile's product
@@ -218,19 +235,15 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         shared.value_ring.await_full(previous);
         shared.key_ring.await_full(walk.use);
         turns.take();
-        const auto go_on = [&] { start_scores(scores), turns.hand_on(); };
-        if constexpr (kScoresEarly) {
-          totals.add<1>(walk.values(previous), piece, go_on);
-        } else {
-          totals.add<0>(walk.values(previous), shared_if_alike(scores, piece), [] {});
-          go_on();
-        }
+        totals.add(walk.values(previous), shared_if_alike(scores, piece));
+        start_scores(scores);
+        turns.hand_on();
         shared.value_ring.release(previous);
         weigh(tile, scores);
       }
       shared.value_ring.await_full(walk.use);
       float piece[kPiece / 2];
-      totals.add<0>(walk.values(walk.use), piece, [] {});
+      totals.add(walk.values(walk.use), piece);
       shared.value_ring.release(walk.use++);
     }
 #pragma unroll 1
@@ -250,7 +263,7 @@ extern "C" __global__ __launch_bounds__(256) void transpose_values(const __grid_
   const int tiles = ceil_div(p.keys, kFp8Keys), kv_head = blockIdx.x % p.kv_heads;
   const int first_key = blockIdx.x / p.kv_heads % tiles * kFp8Keys, batch = blockIdx.x / p.kv_heads / tiles;
   if (first_key < length<Side::kKey>(p, batch))
-    Fp8Values::stored(p, plan, batch, kv_head, first_key)->fill(p, batch, kv_head, first_key);
+    Fp8Values::stored(p, plan, batch, kv_head, first_key)->fill(p, batch, kv_head, first_key, kProductSums);
 }
 
 }  // namespace jaxflash::cuda
