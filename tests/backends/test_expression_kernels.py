@@ -48,6 +48,12 @@ FUNCTIONS = [
 ]
 
 
+def test_the_reference_gives_the_function_an_exact_zero():
+    zeros = np.zeros((1, 1, 1), np.float32)
+    _, lse = reference(zeros, zeros, zeros, score_mod=lambda score, *_: jnp.sign(score), return_residual=True)
+    assert abs(lse.item()) < 1e-30
+
+
 @pytest.mark.parametrize("attend", KERNELS, indirect=True)
 def test_each_operation_rounds_like_float32(attend):
     """With one key, L is the new score. Each head tries one function."""
@@ -64,7 +70,8 @@ def test_each_operation_rounds_like_float32(attend):
     expected[expected == np.inf] = np.nan  # as in any softmax
     # The error of exp grows with its argument, whose own rounding does as much.
     rtol = 6e-7 + 1e-7 * np.minimum(np.abs(x), 90)[:, None]
-    assert np.isclose(found, expected, rtol, atol=1e-30, equal_nan=True).all(0).tolist() == [True] * len(FUNCTIONS)
+    wrong = np.argwhere(~np.isclose(found, expected, rtol, atol=1e-30, equal_nan=True))
+    assert not wrong.size, [(at, x[row], float(found[row, at]), expected[row, at]) for row, at in wrong]
 
 
 def _random(seed):

@@ -90,7 +90,8 @@ def _with_every_option(n):
         functions = {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: (q + h) % 5 != k % 3}
         return options | functions | {"query_offset": offsets, "scale": scale}
 
-    return make, [normal(3, 4, 17), np.int32([5, -3]), np.float32(0.2)]
+    # The scale's gradient is one sum of both signs. At this scale it does not happen to cancel, for any `n` in use.
+    return make, [normal(3, 4, 17), np.int32([5, -3]), np.float32(0.15)]
 
 
 def _case(case, dtype, size, *marks):

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,8 @@ def attend(operands):
 
 
 def test_the_header_is_current():
-    assert header.PATH.read_text() == header.text(), "run `python -m jaxflash.backends.ffi`"
+    path = Path(__file__).parents[2] / "xla_ffi" / "table.h"  # the checkout's, also where a wheel is being tested
+    assert path.read_text() == header.text(), "run `python -m jaxflash.backends.ffi`"
 
 
 @pytest.mark.parametrize("name", [name for name, row in OPERANDS.items() if row.public])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def plain_attention(query, key, value, **_):

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+pytest.importorskip("flax.nnx", reason="Flax often follows a new JAX only later", exc_type=ImportError)
+
 
 @pytest.fixture(autouse=True)
 def highest_precision():

@@ -239,6 +239,9 @@ class Lowering:
         moving = [one.is_float and (one.has_parameters or "score" in one.depends) for one in step.operands]
         if not any(moving):
             return []
+        if slope := translation.OWN_SLOPES.get(step.name):
+            (operand,) = step.operands
+            return [(operand, nodes_of(cotangent * np.frompyfunc(slope, 1, 1)(self._read(operand)), step.shape))]
 
         def pull_back(cotangent: jax.Array, *operands: jax.Array) -> Any:
             def run(*moved: jax.Array) -> jax.Array:

@@ -71,6 +71,11 @@ _SCALAR: dict[str, Callable[..., Node]] = {
     "acosh": lambda x: apply("log", x + _sqrt((x - 1) * (x + 1))),
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
 }
+# Since JAX 0.12.2, its own derivatives of these work on a float's bits.
+OWN_SLOPES: dict[str, Callable[[Node], Node]] = {
+    "erf": lambda x: _exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "erfc": lambda x: _exp(-x * x) * (-2 / math.sqrt(math.pi)),
+}
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _SHIFTS = ("shift_left", "shift_right_arithmetic", "shift_right_logical")
 _DIVISIONS = ("div", "rem", "floor_divide", "remainder")

@@ -38,7 +38,7 @@ def exp(variant: Variant, x: jax.Array) -> jax.Array:
 
 def _rounded(variant: Variant, product: jax.Array) -> jax.Array:
     # For NVIDIA GPUs, XLA never fuses a product with a sum.
-    return product if variant.target.is_nvidia else rounded(product)
+    return product if variant.target.is_nvidia else rounded(product, variant.spec.score_mod is not None)
 
 
 def _matmul_in_runs(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -62,7 +62,7 @@ def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Arr
         scores *= operands.scale[..., None, None]
     if spec.softcap is not None:
         scores = spec.softcap * jnp.tanh(scores / spec.softcap)
-    scores = rounded(scores)
+    scores = rounded(scores, keeps_zero=spec.score_mod is not None)
     if operands.bias is not None:
         scores += operands.bias.astype(dtype)
     if operands.alibi_slopes is not None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-CONTRACT = HERE.parent / "contract"
+CONTRACT = HERE.parents[1] / "contract"
 
 
 def _pytest_with_plugin(stand_in, *arguments):
