@@ -14,12 +14,10 @@ int Budget(const Launcher& launcher, const Params& p, int64_t blocks_per_split, 
   const int64_t room = launcher.Setting("split_room"), blocks = blocks_per_split * p.batch;
   if (p.batch > launcher.Setting("max_split_batch") || room == 1) return 0;
   int64_t budget = std::max<int64_t>(wave / blocks_per_split, p.batch);
-  // Half a wave can keep the memory busy. Unsplit, a smaller last one would leave it idle for as long as a block takes.
-  const auto ends_well = [&](int64_t all) { return all >= kManyWaves * wave || (all - 1) % wave >= wave / 2; };
-  for (int64_t each = 1; blocks > wave && each <= room; ++each) {
-    budget = each * p.batch;
-    if (ends_well(each * blocks)) break;
-  }
+  // Too small a last wave would leave the memory idle for as long as a block takes.
+  const int64_t least = wave * launcher.Setting("least_percent_of_wave") / 100;
+  const auto ends_well = [&](int64_t all) { return all >= kManyWaves * wave || (all - 1) % wave >= least; };
+  for (int64_t each = budget / p.batch; each < room && !ends_well(each * blocks);) budget = ++each * p.batch;
   budget = std::min({budget, room * p.batch, int64_t{sm80::kMaxSplitBudget}});
   // Where lengths differ, a long entry takes from the shares of the short ones.
   const bool may_differ = p.batch > 1 && (p.query_lengths || p.key_lengths || p.offsets);

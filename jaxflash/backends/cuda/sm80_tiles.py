@@ -180,6 +180,8 @@ def add_kernel(
     table = TILES[kernel]
     if spec.batch_invariant and kernel in ("forward", "decode"):  # the bits follow the tiles of keys
         table = [tiles._replace(keys=32 if own_parts * max(own_widths) <= 256 else 16) for tiles in table]
+    if operands.key.dtype.itemsize == 1 and kernel == "decode":  # widening takes as many warps as the card can hold
+        table = [tiles._replace(keys=min(tiles.keys, 32)) if tiles.warps == 1 else tiles for tiles in table]
     if constants["kValuesInKeys"]:  # a tile is needed until its step ends, so the next one takes another stage
         wide = [tiles for tiles in table if tiles.width > common.MAX_SUM_COLUMNS]
         table = [tiles._replace(width=own_widths[0], stages=2) for tiles in wide]

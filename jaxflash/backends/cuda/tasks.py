@@ -60,7 +60,9 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
 
 def _hopper_tiles(spec: Spec, operands: Operands) -> tuple[Traits, tiles.QueryTiles]:
     traits = Traits.of(spec, operands)._replace(window=None, stages_bias=False)
-    chosen = tiles.for_tasks(traits, operands.query.shape[-3], spec.batch_invariant)
+    queries = ceil_div(operands.query.shape[-3], paging.sequences(operands))
+    is_mostly_decodes = operands.query_starts is not None and queries <= traits.tokens
+    chosen = tiles.for_tasks(traits, None if is_mostly_decodes else queries, spec.batch_invariant)
     return traits, tiles.fit_query_tiles(chosen, traits, backward=False)
 
 

@@ -10,13 +10,16 @@ from jaxflash.backends.cuda import compiler, sm80_tiles
 # Shared memory of one multiprocessor: an RTX 4090's or a consumer Blackwell's, and an A100's.
 OLDER_CARDS_KB = (100, 164)
 
-_HEADER, _SWITCH = "ptx/mma.cuh", "kSinceHopper = __CUDA_ARCH__ >= 900;"
+_HEADER = "ptx/mma.cuh"
+_SWITCHES = ("kSinceHopper = __CUDA_ARCH__ >= 900;", "kSinceAda = __CUDA_ARCH__ >= 890;")
 
 
 def header_before_hopper():
     text = (compiler.KERNELS / _HEADER).read_text()
-    assert _SWITCH in text
-    return _HEADER, text.replace(_SWITCH, "kSinceHopper = false;")
+    for switch in _SWITCHES:
+        assert switch in text
+        text = text.replace(switch, switch.replace("__CUDA_ARCH__", "800"))
+    return _HEADER, text
 
 
 @contextlib.contextmanager
@@ -31,8 +34,8 @@ def card_with(shared_kb):
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sm80_tiles._SHARED_KB, launch.architecture, shared_kb)
             tiles = add_kernel(launch, kernel, spec, *arguments, **options)
-        if not spec.batch_invariant:  # which has its own tiles of keys
-            rows = [row._replace(resident=tiles.resident) for row in sm80_tiles.TILES[kernel]]
+        rows = [row._replace(resident=tiles.resident) for row in sm80_tiles.TILES[kernel]]
+        if tiles in rows:  # batch invariance, 8 bits and latent attention alter a row
             reached.add((kernel, rows.index(tiles)))
         if shared_kb in OLDER_CARDS_KB:
             # A generated header takes the place of the file of its name, and is part of the caches' keys.

@@ -34,20 +34,20 @@ def launch_of(architecture=90, batch=1, queries=512, keys=8192, size=128, dtype=
 @pytest.mark.parametrize(
     "call, roles",
     [
-        (dict(has="ragged"), {"hopper"}),
-        (dict(has="ragged", architecture=80), {"short", "long"}),
-        (dict(has="ragged", architecture=80, queries=4), {"short"}),
-        (dict(page_size=16), {"hopper"}),
-        (dict(queries=64, keys=131072), {"hopper"}),
-        (dict(queries=64, keys=131072, architecture=89), {"long"}),
-        (dict(queries=1, batch=257, has="key_lengths"), {"short"}),
-        (dict(queries=1, batch=256, has="key_lengths"), {"decode"}),
-        (dict(queries=8192), {"forward"}),
+        (dict(has="ragged"), ["hopper"]),
+        (dict(has="ragged", architecture=80), ["long", "short"]),
+        (dict(has="ragged", architecture=80, queries=4), ["short"]),
+        (dict(page_size=16), ["hopper"]),
+        (dict(queries=64, keys=131072), ["hopper"]),
+        (dict(queries=64, keys=131072, architecture=89), ["long"]),
+        (dict(queries=1, batch=257, has="key_lengths"), ["short"]),
+        (dict(queries=1, batch=256, has="key_lengths"), ["decode"]),
+        (dict(queries=8192), ["forward"]),
     ],
     ids=str,
 )
 def test_the_kernels_suit_the_call(call, roles):
-    assert set(launch_of(**call).programs) - {"tasks"} == roles
+    assert sorted(launch_of(**call).programs.keys() - {"tasks"}) == roles
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 90])

@@ -46,8 +46,7 @@ def check(arguments, **options):
     def error(result):
         return np.sqrt(np.mean((np.asarray(result, np.float64) - exact.out) ** 2))
 
-    for result in out, jaxflash.attention(**arguments, **options):  # without L, the weights are summed in another way
-        assert error(np.asarray(result).swapaxes(-2, -3)) <= 1.5 * error(rounded.astype(jnp.bfloat16))
+    assert error(np.asarray(out).swapaxes(-2, -3)) <= 1.5 * error(rounded.astype(jnp.bfloat16))
     return np.asarray(out, np.float64), np.asarray(lse), exact
 
 

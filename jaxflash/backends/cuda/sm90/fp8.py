@@ -24,8 +24,6 @@ _MAX_HEAD_SIZE = 256
 class Pipeline(NamedTuple):
     consumers: int
     take_turns: bool
-    product_sums: bool  # whether the tensor cores also add up the weights, as they are once rounded
-    piece: int = _KEYS  # the most columns of the output that one product gives
 
 
 def serves(spec: Spec, operands: Operands) -> bool:
@@ -41,14 +39,14 @@ def pipeline(spec: Spec, operands: Operands) -> Pipeline:
     traits = Traits.of(spec, _in_pairs(operands))
     has_token_scales = operands.key_row_scales is not None or operands.value_row_scales is not None
     is_light = not (traits.options or traits.has_segments or has_token_scales)
-    product_sums = not (spec.residuals or traits.has_dropout or has_token_scales)  # L needs the exact weights
-    return Pipeline(3 if is_light and traits.value_size <= _KEYS else 2, not traits.options, product_sums)
+    return Pipeline(3 if is_light and traits.value_size <= _KEYS else 2, not traits.options)
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     chosen, pairs = pipeline(spec, operands), _in_pairs(operands)
     sizes = Sizes.of(spec, pairs)
     width = round_up(sizes.value_size, 16)
+    piece = min(width, _KEYS)  # of the output's columns, which one product gives
     values_bytes = (width + 2 * 4) * _KEYS  # with two float32 scales for each key
     query_tiles = QueryTiles(chosen.consumers, _KEYS, query_stages=1 if sizes.value_size > 128 else 2, bias_stages=0)
     launch = common.start("jaxflash_sm90_forward", architecture, spec, operands)
@@ -59,13 +57,11 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
         spec,
         pairs,
         tiles.fit_query_tiles(query_tiles, Traits.of(spec, pairs), backward=False, values_bytes=values_bytes),
-        min(width, chosen.piece),
-        8,
+        piece,
         kFp8=True,
         kKeyTokenScales=operands.key_row_scales is not None,
         kValueTokenScales=operands.value_row_scales is not None,
-        kPiece=min(width, chosen.piece),
-        kProductSums=chosen.product_sums,
+        kPiece=piece,
         kTakeTurns=chosen.take_turns,
     )
     return launch

@@ -28,6 +28,7 @@ _SHARES = (2, 3, 4, 6, 8, 12, 16)
 _TILE_COST = 2
 _SHARED_TILE_COST = 8
 _SHARING_COST = 4  # of clearing and rounding the shared sums
+_SHOWN_BY_A_MASK = 1 / 8  # of the steps: a guess that keeps short tiles from being shared
 _KEY_STEP_COST = 1.7  # in steps of the forward kernel
 _LEAST_COUNTED_STEPS = 256  # of a forward block with heads of 128, beside which clearing the counter is lost
 _COLLECTIVE_WEIGHT = 0.2  # of the time beside a collective, against that on a free card
@@ -120,6 +121,8 @@ def key_jobs(steps: np.ndarray, units: int, section: int, sharing: Sharing) -> n
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
     sizes, is_irregular = Sizes.of(spec, operands), _is_irregular(spec, operands)
     steps, units = key_steps(spec, sizes, tiles), local_units(spec, sizes)
+    if spec.mask_mod is not None or operands.query_segments is not None:
+        steps = np.ceil(steps * _SHOWN_BY_A_MASK)
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None
     can_pair = long_walks and not is_irregular and steps[0] > 2 * steps[-1]

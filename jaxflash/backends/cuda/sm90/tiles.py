@@ -71,12 +71,12 @@ def forward(traits: Traits) -> QueryTiles:
     return QueryTiles(2, 96 if size == 192 else 80, query_stages=1, take_turns=True)
 
 
-def for_tasks(traits: Traits, queries: int, batch_invariant: bool) -> QueryTiles:
-    """For the forward kernel over a list of tasks. No sequence has more than `queries`."""
+def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> QueryTiles:
+    """For the forward kernel over a list of tasks. `queries` is those of a usual sequence, where that is known."""
     tiles = forward(traits)
     if batch_invariant:  # the bits follow the tiles of keys
         tiles = replace(tiles, keys=min(tiles.keys, 64))
-    if round_up(queries, 2 * traits.tokens) < 0.85 * round_up(queries, tiles.consumers * traits.tokens):
+    if queries and round_up(queries, 2 * traits.tokens) < 0.85 * round_up(queries, tiles.consumers * traits.tokens):
         if batch_invariant or traits.options:
             return replace(tiles, consumers=2)
         return QueryTiles(2, 128, query_stages=1, take_turns=True)

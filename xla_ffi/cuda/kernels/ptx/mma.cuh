@@ -8,6 +8,7 @@ namespace jaxflash::cuda {
 
 // Whether `store_matrices` and `atomic_add_four` exist.
 inline constexpr bool kSinceHopper = __CUDA_ARCH__ >= 900;
+inline constexpr bool kSinceAda = __CUDA_ARCH__ >= 890;
 
 // sum[16 x 8] += left[16 x 16] * right[16 x 8], in 4, 4 and 2 registers.
 template <typename T>

@@ -21,10 +21,10 @@ struct Operand {
     }
   }
 
-  // The same for numbers that the first part holds exactly.
-  DEVICE void set_exact(int i, float low, float high) {
+  // The same for a pair that the first part holds exactly.
+  DEVICE void set_exact(int i, u32 pair) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) parts[part][i / 2 % 4] = part == 0 ? pack<Part>(low, high) : 0;
+    for (int part = 0; part < kParts; ++part) parts[part][i / 2 % 4] = part == 0 ? pair : 0;
   }
 };
 

@@ -40,9 +40,8 @@ DEVICE auto widened_keys(const View<Bytes>& view) {
     Operand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float2 low = widen<KeyElement, 0, 1>(words[half]), high = widen<KeyElement, 2, 3>(words[half]);
-      operand.set_exact(4 * half, low.x, low.y);
-      operand.set_exact(4 * half + 2, high.x, high.y);
+      operand.set_exact(4 * half, widen<Part, KeyElement, 0, 1>(words[half]));
+      operand.set_exact(4 * half + 2, widen<Part, KeyElement, 2, 3>(words[half]));
     }
     return operand;
   };
@@ -58,12 +57,13 @@ DEVICE auto widened_values(const View<Bytes, kWidth>& view, const Scales& scales
     Operand operand;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 pair = i < 2 ? widen<KeyElement, 0, 2>(words[i % 2]) : widen<KeyElement, 1, 3>(words[i % 2]);
+      const u32 pair =
+          i < 2 ? widen<Part, KeyElement, 0, 2>(words[i % 2]) : widen<Part, KeyElement, 1, 3>(words[i % 2]);
       if constexpr (kValueRowScales) {
         const float* own = scales.by_rank + 4 * k + i % 2 * 2;
-        operand.set(2 * i, __fmul_rn(pair.x, own[0]), __fmul_rn(pair.y, own[1]));
+        operand.set(2 * i, __fmul_rn(unpack<Part>(pair).x, own[0]), __fmul_rn(unpack<Part>(pair).y, own[1]));
       } else {
-        operand.set_exact(2 * i, pair.x, pair.y);
+        operand.set_exact(2 * i, pair);
       }
     }
     return operand;

@@ -109,15 +109,8 @@ class Totals {
       const int first = min(done, kValueWidth - kPiece);
       begin_products(weights_, out);
       multiply_by_transpose(piece, weights_, RowsOf<kPiece, Fp8Values::Transposed>{values.transposed, first});
-      float sums[4];
-      if (kProductSums && done == 0) multiply_by_transpose(sums, weights_, values.quarters());
       commit_products();
       await_products<0>(piece);
-      if (kProductSums && done == 0) {
-        pin(sums);
-#pragma unroll
-        for (int row = 0; row < 2; ++row) softmax_.sum[row] += sums[2 * row];
-      }
 #pragma unroll
       for (int i = 0; i < kPiece / 2; ++i) {
         float& total = out[first / 2 + i];
@@ -163,7 +156,7 @@ class Totals {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], to_base2[row_of(i)], offsets[row_of(i)]));
-      if constexpr (!kProductSums) softmax_.sum[row_of(i)] += scores[i];
+      softmax_.sum[row_of(i)] += scores[i];
     }
   }
 
@@ -263,7 +256,7 @@ extern "C" __global__ __launch_bounds__(256) void transpose_values(const __grid_
   const int tiles = ceil_div(p.keys, kFp8Keys), kv_head = blockIdx.x % p.kv_heads;
   const int first_key = blockIdx.x / p.kv_heads % tiles * kFp8Keys, batch = blockIdx.x / p.kv_heads / tiles;
   if (first_key < length<Side::kKey>(p, batch))
-    Fp8Values::stored(p, plan, batch, kv_head, first_key)->fill(p, batch, kv_head, first_key, kProductSums);
+    Fp8Values::stored(p, plan, batch, kv_head, first_key)->fill(p, batch, kv_head, first_key);
 }
 
 }  // namespace jaxflash::cuda

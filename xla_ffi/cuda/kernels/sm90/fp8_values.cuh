@@ -13,10 +13,6 @@ struct Fp8Values {
   Transposed transposed;
   float key_scales[kFp8Keys], value_scales[kFp8Keys];  // where each token has its own
 
-  // Where no token has scales, their place can hold eight more columns of 1/4. The product with those is each thread's
-  // share of its rows' sums of weights.
-  DEVICE auto& quarters() const { return reinterpret_cast<const Tile<8, kFp8Keys / 2>&>(key_scales); }
-
   DEVICE static Fp8Values* stored(const Params& p, const QueryMajor& plan, int batch, int kv_head, int first_key) {
     const i64 unit = i64(batch) * p.kv_heads + kv_head;
     return static_cast<Fp8Values*>(plan.fp8_values) + unit * ceil_div(p.keys, kFp8Keys) + u32(first_key) / kFp8Keys;
@@ -27,7 +23,7 @@ struct Fp8Values {
   DEVICE static constexpr int key_at(int place) { return place / 4 * 2 + place % 2 + place / 2 % 2 * 8; }
 
   // A block's share of the first pass. Keys beyond the length may hold NaN, and become zeros.
-  DEVICE void fill(const Params& p, int batch, int kv_head, int first_key, bool with_quarters) {
+  DEVICE void fill(const Params& p, int batch, int kv_head, int first_key) {
     const int present = length<Side::kKey>(p, batch) - first_key;
     const auto row = [&](int key) { return (i64(batch) * p.keys + first_key + key) * p.kv_heads + kv_head; };
     const int chunk = threadIdx.x % 8;
@@ -47,10 +43,9 @@ struct Fp8Values {
         chunks[chunk ^ (column + i) % 8] = {words[i][0], words[i][1], words[i][2], words[i][3]};
       }
     }
-    const float unused = with_quarters ? __uint_as_float(pack_e4m3(0.25f, 0.25f, 0.25f, 0.25f)) : 0;
     for (int key = threadIdx.x; key < kFp8Keys; key += blockDim.x) {
-      key_scales[key] = p.key_row_scales && key < present ? p.key_row_scales[row(key)] : unused;
-      value_scales[key] = p.value_row_scales && key < present ? p.value_row_scales[row(key)] : unused;
+      key_scales[key] = p.key_row_scales && key < present ? p.key_row_scales[row(key)] : 0;
+      value_scales[key] = p.value_row_scales && key < present ? p.value_row_scales[row(key)] : 0;
     }
   }
 };
