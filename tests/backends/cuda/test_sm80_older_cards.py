@@ -16,7 +16,7 @@ from jaxflash.core.spec import Operands, Spec, Wanted
 
 ALL_ROWS = {(kernel, index) for kernel, rows in sm80_tiles.TILES.items() for index in range(len(rows))}
 HOPPER_KB = 228
-HEADS, KEYS = (8, 1), 333
+HEADS, KEYS, TRAINED = (8, 1), 333, 201
 
 
 class Case(NamedTuple):
@@ -24,7 +24,7 @@ class Case(NamedTuple):
     precision: str  # "half", "default" or "highest"
     size: int
     has_bias: bool
-    queries: int  # a few are decoded, and more are differentiated
+    queries: int  # a few are decoded, and TRAINED are differentiated
     reproducible: bool
 
     @property
@@ -35,7 +35,7 @@ class Case(NamedTuple):
         options = {"is_causal": True, "align": "bottom_right", "reproducible": self.reproducible}
         options |= {"bias": bias("1nts")} if self.has_bias else {}
         options |= {"precision": "highest"} if self.precision == "highest" else {}
-        wanted = () if self.queries <= decode.MAX_QUERIES else None
+        wanted = None if self.queries == TRAINED else ()
         return dense(self.queries, KEYS, HEADS, self.size, batch=(1,), dtype=self.dtype, wanted=wanted, **options)
 
     def launches(self):
@@ -48,6 +48,8 @@ class Case(NamedTuple):
         spec = Spec(highest_precision=self.precision == "highest", reproducible=self.reproducible)
         if decode.serves(spec, operands):
             return [decode.forward(spec, operands, device.HOPPER)]
+        if self.queries != TRAINED:
+            return [sm80.forward(spec, operands, device.HOPPER)]
         wanted = Wanted(bias=self.has_bias)
         return [sm80.forward(spec, operands, device.HOPPER), sm80.backward(spec, operands, device.HOPPER, wanted)]
 
@@ -64,7 +66,7 @@ class Case(NamedTuple):
 def cover():
     """A few cases that between them reach every row that any does, on the oldest card that gets it."""
     sizes = sorted({96, 192, *(row.width for rows in sm80_tiles.TILES.values() for row in rows)})
-    passes = [(201, False), (201, True), *((queries, False) for queries in (1, 4, 8, 16))]
+    passes = [(TRAINED, False), (TRAINED, True), *((queries, False) for queries in (1, 4, 8, 16, 70))]
     chosen, missing = {}, set(ALL_ROWS)
     for shared_kb in (*OLDER_CARDS_KB, HOPPER_KB):
         reach = {}
@@ -85,7 +87,7 @@ def test_the_cases_reach_every_row():
 def test_older_cards_get_other_instructions():
     if reason := compiler.unavailable():
         pytest.skip(reason)
-    case = Case(164, "half", 32, False, 201, False)
+    case = Case(164, "half", 32, False, TRAINED, False)
     with card_with(164):
         older = case.launches()[1].programs["key_gradient"]
     usual = case.launches()[1].programs["key_gradient"]

@@ -108,7 +108,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
             QueryTiles(2, 64, 1), KeyTiles(128, 64, producer_registers=24 if traits.nearly_plain else 40)
         )
     if traits.options:
-        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 32))
+        return BackwardTiles(QueryTiles(2, 64 if traits.options < 5 else 32, 1), KeyTiles(128, 32))
     if size == 64:
         queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
         return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, sums_queries=fused))

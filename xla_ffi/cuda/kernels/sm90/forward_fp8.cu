@@ -28,7 +28,7 @@ DEVICE int kv_head_index(const QueryWalk<Rows>& walk) {
 // What the stored numbers of a thread's two rows are multiplied by.
 struct RowScales {
   float units[2];  // of the dot products, with the call's scale if the scores are plain
-  bool fold;       // whether the warp's can wait for the exponent
+  int fold;        // whether the warp's can wait for the exponent. A bool would take a register of each thread
 
   DEVICE explicit RowScales(const QueryWalk<Rows>& walk) {
     const Params& p = walk.p;
@@ -41,7 +41,7 @@ struct RowScales {
       if constexpr (kPlainScores) units[row] *= p.scale;
     }
     const auto is_ordinary = [](float unit) { return (unit > 0x1p-100f) & (unit < 0x1p100f); };
-    fold = kPlainScores && __all_sync(kAllLanes, is_ordinary(units[0]) & is_ordinary(units[1]));
+    fold = kPlainScores ? uniform(__all_sync(kAllLanes, is_ordinary(units[0]) & is_ordinary(units[1]))) : 0;
   }
 };
 
@@ -69,7 +69,9 @@ class Totals {
  public:
   float out[kValueWidth / 2] = {};
 
-  DEVICE Totals(QueryWalk<Rows>& walk) : walk_(walk), scales_(walk), open_(seen_by_all(walk.lines)) {}
+  DEVICE Totals(QueryWalk<Rows>& walk) : walk_(walk), scales_(walk) {
+    if constexpr (kRefindsLines) open() = seen_by_all(walk.lines);
+  }
 
   // Turns the current tile's dot products into weights. The previous ones must have been added.
   DEVICE void weigh(KeyStep step, float (&scores)[kScores]) {
@@ -86,7 +88,7 @@ class Totals {
         if constexpr (!kPlainScores) scores[i] = whole_score(p, line.score(p, scores[i], key, line.bias(p, key)).value);
       }
     }
-    if (!kRefindsLines || step.first_key < open_.begin || step.first_key + kKeyTile > open_.end) {
+    if (!kRefindsLines || uniform(step.first_key < open().begin || step.first_key + kKeyTile > open().end)) {
       if constexpr (kRefindsLines) walk_.find_lines();
       hide<kKeyTile>(p, scores, walk_.lines, step.first_key, step.mixed);
     }
@@ -130,6 +132,8 @@ class Totals {
   }
 
  private:
+  DEVICE Span& open() const { return walk_.shared.open[threadIdx.x / 32 - 4]; }
+
   DEVICE void exponentiate(float (&scores)[kScores]) {
     float to_base2[2], offsets[2];
     bool is_moderate = true;
@@ -174,7 +178,6 @@ class Totals {
 
   QueryWalk<Rows>& walk_;
   const RowScales scales_;
-  const Span open_;
   Softmax softmax_;  // its pivot is the latest tile's, which `out` and the sums are measured from
   float maxima_[2] = {Softmax::kNoPivot, Softmax::kNoPivot};
   float shrink_[2], gain_[2];  // of the output so far, and of the latest tile's product

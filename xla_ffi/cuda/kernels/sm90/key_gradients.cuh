@@ -33,13 +33,6 @@ struct ColumnStat {
 inline constexpr bool kSpareRegisters = kScoresHaveUnit && !kHasAlibi && !kHasDropout && !kHasMask;
 using EarlyStat = ColumnStat<kSpareRegisters ? kQueryTile / 8 : 0>;
 
-// Of the warpgroup's 64. The thread's index is read afresh, since a loop has no register to keep this in.
-DEVICE int own_first_row() {
-  u32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread / 32 % 4 * 16 + thread % 32 / 4;
-}
-
 DEVICE void find_lines(const Params& p, const Work& work, int first_key, Lines& lines) {
   const int first = first_key + own_first_row();
   lines[0].set_token(p, work.batch, first), lines[1].set_token(p, work.batch, first + 8);

@@ -17,6 +17,13 @@ inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
 DEVICE int own_slice() { return kSlices == 1 ? 0 : threadIdx.x / 256; }
 
+// Of the warpgroup's 64. The thread's index is read afresh, since a loop has no register to keep this in.
+DEVICE int own_first_row() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / 32 % 4 * 16 + thread % 32 / 4;
+}
+
 struct NoRole {
   DEVICE void operator()() const {}
 };

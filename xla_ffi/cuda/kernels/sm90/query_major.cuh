@@ -42,6 +42,7 @@ struct QueryMajorShared {
   Work work[kQueryStages];
   KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
   Task tasks[kQueryStages];
+  Span open[kFp8 ? kConsumerWarps : 1];  // the keys that all of a warp's rows see
 
   // What a kernel keeps in the shared memory after this.
   template <typename T>
@@ -182,7 +183,7 @@ struct QueryWalk {
 
   // The token is beyond every array in rows that the packing or the task leaves over.
   DEVICE QueryPlace row(int index) const {
-    const int row = 16 * warp_in_warpgroup() + fragment_row(index);
+    const int row = kFp8 ? own_first_row() + 8 * index : 16 * warp_in_warpgroup() + fragment_row(index);
     const int token = row * plan.row_to_token >> 16, head = row - token * plan.packed_heads;
     return {work().batch, token < own_tokens() ? first_token() + token : kMaxOffset, work().first_head + head};
   }
