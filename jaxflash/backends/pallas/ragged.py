@@ -31,6 +31,7 @@ def query_tiles(operands: Operands, size: int) -> jax.Array:
         first = jnp.minimum(bounds[run] + (tiles - firsts[run]) * size, tokens)
         return jnp.stack([first, bounds[run], bounds[run + 1], jnp.clip(run - 1, 0, sequences - 1)], -1)
 
+    assert operands.query_starts is not None
     return jax.vmap(of_entry)(operands.query_starts).astype(jnp.int32)
 
 
@@ -71,13 +72,13 @@ class RaggedInstance(Instance):
         end = lax.select(self._first < self._end, lax.div(self._key_length + size - 1, size), np.int32(0))
         width = 0 if self.refs.draft_mask is None else self.refs.draft_mask.shape[-1]
         end = lax.select(self._end - self._start <= width, end, band.end)
-        first = np.int32(0)
+        first: Integer = np.int32(0)
         if self.sides[0] is not None:
             first = lax.min(lax.div(lax.max(self._first_key(), np.int32(0)), size), end)
         return ranges.Range(first, end, end, end)
 
     def _first_key(self) -> Integer:
-        if self.refs.query_positions is None:
+        if self.refs.query_positions is None or self.sides[0] is None:
             return super()._first_key()
         least = jnp.where(self.held.indices < self._end, self.held.positions, self._key_length).min()
         return lax.min(least - self.sides[0], self._key_length - (self._end - self._start))
