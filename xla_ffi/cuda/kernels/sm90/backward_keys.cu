@@ -96,7 +96,7 @@ struct OwnKeys {
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; ++i) weights[i] = fast_exp2(weights[i]);
     pin(weights);
-    const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasDropout ? 2 : 3> deltas(step.queries.delta);
+    const ColumnStat<!kCrowded ? kQueryTile / 8 : 2> deltas(step.queries.delta);
     await_products<0>(product, weights);
 
     u32 rounded_weights[kQueryTile / 4], d_dots[kQueryTile / 4];
