@@ -15,7 +15,8 @@ INVARIANT_BACKENDS = ("cpu", "cuda", "cuda_sm80")
 LENGTHS = (700, 1, 131, 64, 290)
 TOKENS, SLOTS = 256, 6  # of each of the sampler's steps
 SETTINGS = {
-    "plain": dict(d=128, dtype=BF16, heads=(4, 1), options={}),
+    # With so large a scale, some rows raise their pivots in tiles where their neighbours do not.
+    "plain": dict(d=128, dtype=BF16, heads=(4, 1), options=dict(scale=0.7)),
     "options": dict(d=40, dtype=FP32, heads=(4, 2), options=dict(local_window_size=150, softcap=9.0)),
 }
 FUNCTIONS = {
@@ -101,6 +102,14 @@ def test_every_form_of_a_call_gives_the_same_bits(setting, invariant):
     lengths = np.array(LENGTHS)
     decoded = attend(arrays[0][last, None], key, value, key_value_seq_lengths=lengths, align="bottom_right")
     assert_same_bits([result[:, 0] for result in decoded], [result[last] for result in packed])
+
+
+def test_asking_for_the_largest_score_changes_no_bits(invariant):
+    query, key, _ = arrays = documents(**SETTINGS["plain"])
+    *results, largest = jaxflash.attention(*arrays, scale=0.7, return_max_logit=True, **invariant)
+    assert_same_bits(results, jaxflash.attention(*arrays, scale=0.7, **invariant))
+    scores = 0.7 * np.einsum("tnd,sd->nts", query.astype(FP32), key[:, 0].astype(FP32))
+    np.testing.assert_allclose(largest, np.tril(scores).max((1, 2)), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -22,14 +22,15 @@ struct Softmax {
   static constexpr float kSumRange = 0x1p48f;  // leaves the weighted values 2^80 either way in float32
   static constexpr float kNoPivot = -kFloatMax;
 
-  float pivot[2] = {kNoPivot, kNoPivot};  // whole scores
-  float sum[2] = {};                      // this thread's share
+  float pivot[2] = {kNoPivot, kNoPivot};    // whole scores
+  float sum[2] = {};                        // this thread's share
+  float highest[2] = {kNoPivot, kNoPivot};  // under batch invariance, where asking for it must not move the pivot
 
   // Takes in a tile of the values of scores, rescaling `out` if need be. Calls emit(i, low, high) with the weights of
   // values i and i + 1; a later call for the same i replaces the earlier one. The whole warp calls this.
   template <bool kFirst = false, int kScores, int kOutputs, typename Emit>
   DEVICE void add(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
-    if constexpr (kBatchInvariant) return add_row_by_row(p, scores, out, emit);
+    if constexpr (kBatchInvariant) return add_row_by_row<kFirst>(p, scores, out, emit);
     float partial[2];
     bool fits = false;
     // Beside a bias, huge pivots are common enough to look for them first.
@@ -81,7 +82,10 @@ struct Softmax {
 
   // The whole warp calls this.
   DEVICE RowResult finish(const Params& p, int row, float sink) const {
-    return finish(p, pivot[row], quad_sum(sum[row]), sink);
+    const float whole = quad_sum(sum[row]);
+    RowResult result = finish(p, pivot[row], whole, sink);
+    if (kBatchInvariant && whole != 0) result.max_logit = fmaf(0, whole, highest[row]);
+    return result;
   }
 
   DEVICE static RowResult finish(const Params& p, float pivot, float sum, float sink) {
@@ -104,28 +108,34 @@ struct Softmax {
     return whole_score(p, quad_max(fmaxf(even, odd)));
   }
 
-  // As `add`, but each row's pivot is its own maximum, so that its bits do not depend on the rows beside it. The warp
-  // only votes on skipping what would change nothing.
-  template <int kScores, int kOutputs, typename Emit>
+  // As `add`, but each row decides alone when to raise its pivot, so that its bits do not depend on the rows beside it.
+  // The warp only votes on skipping what would change nothing.
+  template <bool kFirst, int kScores, int kOutputs, typename Emit>
   DEVICE void add_row_by_row(const Params& p, float (&scores)[kScores], float (&out)[kOutputs], Emit emit) {
-    float raised[2], from[2], partial[2];
+    float partial[2] = {};
+    if constexpr (!kFirst) weigh(scores, score_unit(p) * kLog2E, pivot, partial, emit);
+    const auto fits = [&](int row) { return !kFirst && (partial[row] <= kMaxPartialSum) & is_moderate(pivot[row]); };
 #pragma unroll
-    for (int row = 0; row < 2; ++row) from[row] = raised[row] = fmaxf(pivot[row], largest(p, scores, row));
-    if (__any_sync(kAllLanes, (raised[0] != pivot[0]) | (raised[1] != pivot[1]))) {
-      const float shrink[] = {fast_exp(pivot[0] - raised[0]), fast_exp(pivot[1] - raised[1])};
+    for (int row = 0; kWantsMaxLogit && row < 2; ++row) highest[row] = fmaxf(highest[row], largest(p, scores, row));
+    if (kFirst || !__all_sync(kAllLanes, fits(0) & fits(1))) {
+      float shrink[2];
 #pragma unroll
-      for (int i = 0; i < kOutputs; ++i) out[i] = __fmul_rn(out[i], shrink[row_of(i)]);
+      for (int row = 0; row < 2; ++row) {
+        const bool overflows = __ballot_sync(kAllLanes, !fits(row)) >> lane_index() / 4 * 4 & 0xF;
+        const float own = largest(p, scores, row), raised = overflows ? fmaxf(pivot[row], own) : pivot[row];
+        shrink[row] = fast_exp(pivot[row] - raised);
+        sum[row] = __fmul_rn(sum[row], shrink[row]), pivot[row] = raised;
+      }
 #pragma unroll
-      for (int row = 0; row < 2; ++row) sum[row] = __fmul_rn(sum[row], shrink[row]), pivot[row] = raised[row];
+      for (int i = 0; !kFirst && i < kOutputs; ++i) out[i] = __fmul_rn(out[i], shrink[row_of(i)]);
+      if (!__all_sync(kAllLanes, can_fold())) {
+#pragma unroll
+        for (int i = 0; i < kScores; ++i)
+          if (!is_moderate(pivot[row_of(i)])) scores[i] = in_units(p, whole_score(p, scores[i]) - pivot[row_of(i)]);
+      }
+      const float from[] = {is_moderate(pivot[0]) ? pivot[0] : 0, is_moderate(pivot[1]) ? pivot[1] : 0};
+      weigh(scores, score_unit(p) * kLog2E, from, partial, emit);
     }
-    if (!__all_sync(kAllLanes, can_fold())) {
-#pragma unroll
-      for (int i = 0; i < kScores; ++i)
-        if (!is_moderate(pivot[row_of(i)])) scores[i] = in_units(p, whole_score(p, scores[i]) - pivot[row_of(i)]);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) from[row] = is_moderate(pivot[row]) ? pivot[row] : 0;
-    }
-    weigh(scores, score_unit(p) * kLog2E, from, partial, emit);
 #pragma unroll
     for (int row = 0; row < 2; ++row) sum[row] += partial[row];
   }
