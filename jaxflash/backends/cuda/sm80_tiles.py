@@ -11,7 +11,8 @@ from jaxflash.core.spec import MAX_ROWS, Operands, Spec
 # Shared memory of one multiprocessor. Consumer cards and unknown ones get the least that any card has.
 _SHARED_KB = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228, 110: 228}
 _LEAST_SHARED_KB = 100
-_MAX_RESIDENT = 4  # more decode splits only lengthen their merge
+_MAX_RESIDENT = 4  # more decode splits only lengthen their merge, unless they have to widen what they read
+_MAX_WARPS = 8  # that one multiprocessor has the registers for
 _RESERVED_BYTES = 1024  # by the driver, for each block
 
 # What a call may assume before it knows its device. It only bounds the scratch.
@@ -175,7 +176,8 @@ def add_kernel(
         return _shared_bytes(kernel, tiles, own_parts, own_widths, not constants["kFactoredScores"])
 
     def resident(tiles: Tiles) -> int:
-        return min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_RESIDENT, 8 // tiles.warps)
+        fitting = min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_WARPS // tiles.warps)
+        return fitting if operands.key.dtype.itemsize == 1 else min(fitting, _MAX_RESIDENT)
 
     table = TILES[kernel]
     if spec.batch_invariant and kernel in ("forward", "decode"):  # the bits follow the tiles of keys
