@@ -84,10 +84,11 @@ class Case:
 
 @dataclass(frozen=True)
 class Step(Case):
-    """One call of `ragged_paged_attention` over shuffled pages. With a `value_size`, the values lie in the keys."""
+    """One call over shuffled pages. With a `value_size`, the values lie in the keys."""
 
     new_tokens: int = 1  # of each of the `batch` sequences
     others: tuple[int, int, int] | None = None  # more sequences: how many, their new tokens and their keys
+    ragged: bool = False  # whether the call is `ragged_paged_attention`, as `others` need, or `paged_attention`
     page: int = 16
     layout: str = "NHD"
     cache: str | None = None  # an 8-bit dtype
@@ -110,6 +111,7 @@ class Step(Case):
         sizes = " and ".join(f"{count} x {queries} queries on {keys} keys" for count, queries, keys in self.groups)
         heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
         features = (f"values of {self.value_size}" if self.value_size else "", "invariant" * self.batch_invariant)
+        sizes = "ragged, " * self.ragged + sizes
         pages = f"{self.layout} pages of {self.page}"
         return ", ".join(
             [sizes, heads, self.cache or self.dtype, pages, *filter(None, features), f"control: {self.baseline}"]
@@ -179,8 +181,11 @@ SERVING: list[Case] = [
         Step(f"paged-decode-{layout}", 64, 4096, 32, 8, 128, layout=layout)
         for layout in ("HND", "head_major", "interleaved", "stacked")
     ),
-    Step("mixed", 31, 8192, 32, 8, 128, others=(1, 481, 8192)),
-    Step("skewed", 1, 131072, 32, 8, 128, others=(511, 1, 256), baseline="copy"),
+    Step("mixed", 31, 8192, 32, 8, 128, others=(1, 481, 8192), ragged=True),
+    Step("skewed", 1, 131072, 32, 8, 128, others=(511, 1, 256), ragged=True, baseline="copy"),
+    Step("ragged-prefill", 4, 8192, 32, 8, 128, new_tokens=2048, ragged=True),
+    Step("ragged-decode", 64, 4096, 32, 8, 128, ragged=True),
+    Step("ragged-fp8", 64, 4096, 32, 8, 128, ragged=True, cache="float8_e4m3fn"),
     Step("cache-fp8", 64, 4096, 32, 8, 128, cache="float8_e4m3fn"),
     Step("cache-int8", 64, 4096, 32, 8, 128, cache="int8"),
     Step("invariant-decode", 64, 4096, 32, 8, 128, batch_invariant=True),

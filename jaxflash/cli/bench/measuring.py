@@ -136,7 +136,9 @@ class _Race:
             else:
                 shapes = self._shapes | workload.integers(self.row.case)
                 derivative = None if name == CONTROL else self.row.case.derivative
-                runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain, derivative)
+                # XLA aborts the process when it records cuDNN's dropout in a command buffer.
+                records = name != "cudnn" or not self.row.case.dropout
+                runner = JaxRunner(attend, self._differentiated(name), shapes, self.row.chain, derivative, records)
             self.row.measurements[name].temporary_bytes = runner.temporary_bytes
             self._runners[name] = runner
 

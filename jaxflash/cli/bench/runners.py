@@ -47,7 +47,13 @@ class JaxRunner:
     """Compiled ahead of time. With `chain` above one, the timed program makes so many dependent calls."""
 
     def __init__(
-        self, attend: Attend, differentiated: list[str], shapes: Inputs, chain: int, derivative: str | None = None
+        self,
+        attend: Attend,
+        differentiated: list[str],
+        shapes: Inputs,
+        chain: int,
+        derivative: str | None = None,
+        command_buffers: bool = True,
     ) -> None:
         attend = _tangent(attend) if derivative == "jvp" else attend
 
@@ -68,8 +74,9 @@ class JaxRunner:
             return results
 
         self._chain = chain
-        self._once = jax.jit(once).lower(shapes).compile()
-        self._timed = jax.jit(chained).lower(shapes).compile() if chain > 1 else self._once
+        options = {} if command_buffers else {"xla_gpu_graph_min_graph_size": 2**30}
+        self._once = jax.jit(once).lower(shapes).compile(options)
+        self._timed = jax.jit(chained).lower(shapes).compile(options) if chain > 1 else self._once
         self.temporary_bytes = getattr(self._once.memory_analysis(), "temp_size_in_bytes", None)
 
     def results(self, inputs: Inputs) -> dict[str, jax.Array]:

@@ -65,8 +65,12 @@ def ours(step: Step, implementation: str | None) -> Callable[[Inputs], jax.Array
 
     def attend(inputs: Inputs) -> jax.Array:
         given: dict[str, Any] = options | dict(zip(("key_scale", "value_scale"), inputs["scales"], strict=True))
-        arguments = *inputs["pools"], inputs["page_table"], inputs["lengths"], inputs["starts"]
-        return jaxflash.ragged_paged_attention(inputs["query"], *arguments, **given, implementation=implementation)
+        given["implementation"] = implementation
+        cache = *inputs["pools"], inputs["page_table"], inputs["lengths"]
+        if step.ragged:
+            return jaxflash.ragged_paged_attention(inputs["query"], *cache, inputs["starts"], **given)
+        query = inputs["query"].reshape(step.batch, -1, step.heads, step.head_size)
+        return jax.lax.collapse(jaxflash.paged_attention(query, *cache, **given), 0, 2)
 
     return attend
 
