@@ -106,7 +106,7 @@ def _questions(row):
             questions.append([])
             with jax.enable_x64(one.dtype == np.float64):
                 jax.jit(program(one, None)).lower(traced_inputs(one))
-            assert len(questions[-1]) == 1 + bool(one.wanted)
+            assert len(questions[-1]) == 1 + 2 * bool(one.wanted)  # the backward pass asks about both
     return questions
 
 

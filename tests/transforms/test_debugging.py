@@ -9,6 +9,7 @@ import jaxflash
 
 QUERY, KEY, VALUE = np.random.default_rng(0).standard_normal((3, 1, 5, 2, 8), np.float32)
 INFINITE_ROW = np.where(np.arange(5)[:, None, None] == 3, np.inf, QUERY)
+INFINITE_VALUE = np.where(np.arange(5)[:, None, None] == 3, np.inf, VALUE)
 PADDED_KEY = np.where(np.arange(5)[:, None, None] == 4, np.nan, KEY)
 
 
@@ -50,9 +51,15 @@ def test_debug_nans_sees_the_backward_pass():
 
 
 def test_debug_infs_names_jaxflash():
-    value = np.where(np.arange(5)[:, None, None] == 3, np.inf, VALUE)
+    arrays = [array.astype(np.float16) for array in (QUERY, KEY, INFINITE_VALUE)]
     with jax.debug_infs(True), pytest.raises(FloatingPointError, match=r"\(inf\) encountered in jaxflash_forward"):
-        jaxflash.attention(QUERY, KEY, value)
+        jaxflash.attention(*arrays)
+
+
+def test_an_infinite_float32_value_is_reported():
+    """As NaN on an NVIDIA GPU, where it is multiplied in parts of either sign."""
+    with jax.debug_infs(True), jax.debug_nans(True), pytest.raises(FloatingPointError, match="jaxflash_forward"):
+        jaxflash.attention(QUERY, KEY, INFINITE_VALUE)
 
 
 @pytest.mark.parametrize("mode", MODES)
