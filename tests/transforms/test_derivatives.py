@@ -176,12 +176,14 @@ def test_a_detached_tangent_needs_no_second_derivative():
 def test_a_tangent_that_is_zero_costs_no_product(names, products):
     arrays = make(only=(), queries=600, keys=600)  # with one block, XLA would share the forward pass's scores
     function = along(functools.partial(ours, implementation="blockwise"), {name: arrays[name] for name in names})
-    assert jax.jit(function).lower(arrays).compile().as_text().count(" dot(") == 2 + products
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, XLA turns some products into other operations
+        assert jax.jit(function).lower(arrays).compile().as_text().count(" dot(") == 2 + products
 
 
 @pytest.mark.parametrize("modes", ["f", "rf", *(pytest.param(m, marks=slow) for m in ("rr", "fr", "rrf"))])
 def test_memory_is_linear(modes):
-    query = jax.ShapeDtypeStruct((1, 16384, 2, 64), jnp.float32)  # whose scores would take 256 times as much
+    # Its scores would take 2048 times as much, and a fixed workspace such as cuBLAS's is small beside it.
+    query = jax.ShapeDtypeStruct((1, 131072, 2, 64), jnp.float32)
 
     def function(arrays):
         return jaxflash.attention(**arrays, is_causal=True, forward_mode=modes[0] == "f")
