@@ -86,7 +86,7 @@ def test_kernels_stay_in_registers_and_keep_their_products_asynchronous(sizes, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size, per", [(64, "head"), (128, "head"), (128, "row"), (256, "head")])
+@pytest.mark.parametrize("size, per", [(64, "head"), (96, "head"), (128, "head"), (128, "row"), (256, "head")])
 def test_fp8_kernels_do_too(size, per):
     stored = jax.ShapeDtypeStruct((1, 4096, 1, size), jnp.float8_e4m3fn)
     scales = {f"{side}_{per}_scales": jax.ShapeDtypeStruct((1, 1), jnp.float32) for side in ("key", "value")}

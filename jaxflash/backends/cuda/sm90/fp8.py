@@ -39,7 +39,9 @@ def pipeline(spec: Spec, operands: Operands) -> Pipeline:
     traits = Traits.of(spec, _in_pairs(operands))
     has_token_scales = operands.key_row_scales is not None or operands.value_row_scales is not None
     is_light = not (traits.options or traits.has_segments or has_token_scales)
-    return Pipeline(3 if is_light and traits.value_size <= _KEYS else 2, not traits.options)
+    # Three consumers have room for a narrow product of values, or for one that can use the registers of the scores.
+    fits = traits.value_size <= 64 or round_up(traits.value_size, 16) == _KEYS
+    return Pipeline(3 if is_light and fits else 2, not traits.options)
 
 
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:

@@ -13,6 +13,7 @@ static_assert(kKeyTile == kFp8Keys && !kBiasStages);
 inline constexpr int kScores = kKeyTile / 2;
 inline constexpr float kTopExponent = 8, kTopWeight = 256;  // of a tile's largest weight. e4m3 ends at 448
 inline constexpr float kLowestPivot = -16;                  // from the row's maximum, so that the sums stay in range
+inline constexpr bool kTokenScales = kKeyTokenScales || kValueTokenScales;
 
 // Three consumers have no registers for their lines, so the few tiles that need them find them again.
 inline constexpr bool kRefindsLines = kConsumers > 2;
@@ -71,15 +72,16 @@ class Totals {
 
   DEVICE Totals(QueryWalk<Rows>& walk) : walk_(walk), scales_(walk) {
     if constexpr (kRefindsLines) open() = seen_by_all(walk.lines);
+    if constexpr (kTokenScales) walk.shared.folds[warp()] = scales_.fold;
   }
 
   // Turns the current tile's dot products into weights. The previous ones must have been added.
   DEVICE void weigh(KeyStep step, float (&scores)[kScores]) {
     const Params& p = walk_.p;
     const Fp8Values& tile = walk_.values(walk_.use);
-    if constexpr (kKeyTokenScales || kValueTokenScales) walk_.shared.value_ring.await_full(walk_.use);
+    if constexpr (kTokenScales) walk_.shared.value_ring.await_full(walk_.use);
     if constexpr (kKeyTokenScales) scale_columns(scores, tile.key_scales);
-    if (!scales_.fold) {
+    if (!folds()) {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
         const auto& line = walk_.lines[row_of(i)];
@@ -132,14 +134,16 @@ class Totals {
   }
 
  private:
-  DEVICE Span& open() const { return walk_.shared.open[threadIdx.x / 32 - 4]; }
+  DEVICE static u32 warp() { return threadIdx.x / 32 - 4; }
+  DEVICE Span& open() const { return walk_.shared.open[warp()]; }
+  DEVICE int folds() const { return kTokenScales ? uniform(walk_.shared.folds[warp()]) : scales_.fold; }
 
   DEVICE void exponentiate(float (&scores)[kScores]) {
     float to_base2[2], offsets[2];
     bool is_moderate = true;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float unit = scales_.fold ? scales_.units[row] : 1;
+      const float unit = folds() ? scales_.units[row] : 1;
       const float top = __fmul_rn(row_maximum(scores, row, [](float x) { return x; }), unit);
       maxima_[row] = fmaxf(maxima_[row], top);
       const float pivot = fmaxf(top, maxima_[row] + kLowestPivot);
@@ -230,7 +234,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         const u32 previous = walk.use++;
         shared.value_ring.await_full(previous);
         shared.key_ring.await_full(walk.use);
-        turns.take();
+        kRefindsLines ? turns.take_by_branches() : turns.take();
         totals.add(walk.values(previous), shared_if_alike(scores, piece));
         start_scores(scores);
         turns.hand_on();

@@ -61,6 +61,12 @@ struct Turns {
   DEVICE void take() const {
     if constexpr (kUsed) named_sync(kBarriers + consumer, 256);
   }
+  // A branch for each barrier, where no register is free to hold its number.
+  DEVICE void take_by_branches() const {
+#pragma unroll
+    for (int own = 0; kUsed && own < kConsumers; ++own)
+      if (own == consumer) named_sync(kBarriers + own, 256);
+  }
   DEVICE void hand_on() const {
     if constexpr (kUsed) named_arrive(kBarriers + (consumer == kConsumers - 1 ? 0 : consumer + 1), 256);
   }

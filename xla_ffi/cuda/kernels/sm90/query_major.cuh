@@ -42,7 +42,9 @@ struct QueryMajorShared {
   Work work[kQueryStages];
   KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
   Task tasks[kQueryStages];
-  Span open[kFp8 ? kConsumerWarps : 1];  // the keys that all of a warp's rows see
+  // For each warp, what the fp8 kernel has no registers for.
+  Span open[kFp8 ? kConsumerWarps : 1];  // the keys that all of its rows see
+  int folds[kFp8 ? kConsumerWarps : 1];  // its `RowScales::fold`
 
   // What a kernel keeps in the shared memory after this.
   template <typename T>
