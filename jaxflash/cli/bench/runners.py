@@ -74,7 +74,7 @@ class JaxRunner:
             return results
 
         self._chain = chain
-        options = {} if command_buffers else {"xla_gpu_graph_min_graph_size": 2**30}
+        options: dict[str, Any] = {} if command_buffers else {"xla_gpu_graph_min_graph_size": 2**30}
         self._once = jax.jit(once).lower(shapes).compile(options)
         self._timed = jax.jit(chained).lower(shapes).compile(options) if chain > 1 else self._once
         self.temporary_bytes = getattr(self._once.memory_analysis(), "temp_size_in_bytes", None)

@@ -66,7 +66,8 @@ def ours(step: Step, implementation: str | None) -> Callable[[Inputs], jax.Array
     def attend(inputs: Inputs) -> jax.Array:
         given: dict[str, Any] = options | dict(zip(("key_scale", "value_scale"), inputs["scales"], strict=True))
         given["implementation"] = implementation
-        cache = *inputs["pools"], inputs["page_table"], inputs["lengths"]
+        keys, values = inputs["pools"]
+        cache = keys, values, inputs["page_table"], inputs["lengths"]
         if step.ragged:
             return jaxflash.ragged_paged_attention(inputs["query"], *cache, inputs["starts"], **given)
         query = inputs["query"].reshape(step.batch, -1, step.heads, step.head_size)
