@@ -146,7 +146,7 @@ def test_each_form_of_call_does_the_peers_attention(features):
     "features",
     [
         {"new_tokens": 5, "baseline": "dense", "layout": "head_major", "page": 7},
-        {"others": (2, 9, 20), "layout": "interleaved", "cache": "int8", "ragged": True},
+        {"others": (2, 9, 20), "layout": "interleaved", "cache": "int8"},
         {"value_size": 8, "baseline": "copy"},
     ],
     ids=["dense", "mixed", "latent"],

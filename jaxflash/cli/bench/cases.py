@@ -88,7 +88,7 @@ class Step(Case):
 
     new_tokens: int = 1  # of each of the `batch` sequences
     others: tuple[int, int, int] | None = None  # more sequences: how many, their new tokens and their keys
-    ragged: bool = False  # whether the call is `ragged_paged_attention`, as `others` need, or `paged_attention`
+    ragged: bool = False  # sends even like sequences to `ragged_paged_attention`
     page: int = 16
     layout: str = "NHD"
     cache: str | None = None  # an 8-bit dtype
@@ -97,6 +97,10 @@ class Step(Case):
     # sequences. "copy": a copy that moves as many bytes as the cache has.
     baseline: str = "paged"
     control: bool = True
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.ragged or self.others is not None
 
     @property
     def groups(self) -> list[tuple[int, int, int]]:
@@ -111,7 +115,7 @@ class Step(Case):
         sizes = " and ".join(f"{count} x {queries} queries on {keys} keys" for count, queries, keys in self.groups)
         heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
         features = (f"values of {self.value_size}" if self.value_size else "", "invariant" * self.batch_invariant)
-        sizes = "ragged, " * self.ragged + sizes
+        sizes = "ragged, " * self.is_ragged + sizes
         pages = f"{self.layout} pages of {self.page}"
         return ", ".join(
             [sizes, heads, self.cache or self.dtype, pages, *filter(None, features), f"control: {self.baseline}"]
@@ -181,8 +185,8 @@ SERVING: list[Case] = [
         Step(f"paged-decode-{layout}", 64, 4096, 32, 8, 128, layout=layout)
         for layout in ("HND", "head_major", "interleaved", "stacked")
     ),
-    Step("mixed", 31, 8192, 32, 8, 128, others=(1, 481, 8192), ragged=True),
-    Step("skewed", 1, 131072, 32, 8, 128, others=(511, 1, 256), ragged=True, baseline="copy"),
+    Step("mixed", 31, 8192, 32, 8, 128, others=(1, 481, 8192)),
+    Step("skewed", 1, 131072, 32, 8, 128, others=(511, 1, 256), baseline="copy"),
     Step("ragged-prefill", 4, 8192, 32, 8, 128, new_tokens=2048, ragged=True),
     Step("ragged-decode", 64, 4096, 32, 8, 128, ragged=True),
     Step("ragged-fp8", 64, 4096, 32, 8, 128, ragged=True, cache="float8_e4m3fn"),

@@ -61,14 +61,14 @@ def pairs(step: Step) -> int:
 
 
 def ours(step: Step, implementation: str | None) -> Callable[[Inputs], jax.Array]:
-    options = {"layout": step.layout, "value_size": step.value_size, "batch_invariant": step.batch_invariant}
+    options: Inputs = {"layout": step.layout, "value_size": step.value_size}
+    options |= {"batch_invariant": step.batch_invariant, "implementation": implementation}
 
     def attend(inputs: Inputs) -> jax.Array:
         given: dict[str, Any] = options | dict(zip(("key_scale", "value_scale"), inputs["scales"], strict=True))
-        given["implementation"] = implementation
         keys, values = inputs["pools"]
         cache = keys, values, inputs["page_table"], inputs["lengths"]
-        if step.ragged:
+        if step.is_ragged:
             return jaxflash.ragged_paged_attention(inputs["query"], *cache, inputs["starts"], **given)
         query = inputs["query"].reshape(step.batch, -1, step.heads, step.head_size)
         return jax.lax.collapse(jaxflash.paged_attention(query, *cache, **given), 0, 2)

@@ -1,7 +1,5 @@
 """Pages, ragged batches and 8-bit caches, where the shared suite does not reach."""
 
-import importlib
-
 import jax
 import numpy as np
 import pytest
@@ -31,8 +29,9 @@ def test_a_step_lowers_to_one_kernel_in_32_bits(device):
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, INT8], ids=str)
 def test_every_byte_is_widened_exactly(dtype):
+    from jaxflash.backends.pallas import cache  # which needs Pallas-Triton
+
     stored = np.arange(256, dtype=np.uint8).view(dtype)
-    cache = importlib.import_module("jaxflash.backends.pallas.cache")  # which needs Pallas-Triton
     np.testing.assert_array_equal(jax.jit(cache.widen)(stored), stored.astype(FP32))
 
 
