@@ -23,7 +23,7 @@ from jaxflash.backends.pallas.instance import (
     store,
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
-from jaxflash.backends.pallas.scores import Block, drop, exp, keep_scale, matmul, scale_of
+from jaxflash.backends.pallas.scores import LOG2_E, Block, drop, exp2, keep_scale, matmul, multiply_add, scale_of
 from jaxflash.core.spec import Operands
 
 
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
     d_out: Any  # [B, T, N, Dv]
     delta: Any
-    lse: Any  # finite
+    exponent: Any  # of the weight that a score equal to `row_max` has, in base 2; finite
     row_max: Any
 
 
@@ -64,9 +64,10 @@ class _Recomputed(NamedTuple):
 
 
 def _recompute(block: Block, query: Vectors, key: Vectors, rows: Rows) -> _Recomputed:
-    scores, cap_slope, mod_slope = block.scores(query, key)
-    probabilities = exp(block.instance.variant, (scores - block.by_query(rows.row_max)) - block.by_query(rows.lse))
-    return _Recomputed(block, probabilities, cap_slope, mod_slope, block.keeps())
+    variant, scores = block.instance.variant, block.scores(query, key)
+    centred = scores.less(variant, block.by_query(rows.row_max))
+    probabilities = exp2(variant, multiply_add(variant, centred, LOG2_E, block.by_query(rows.exponent)))
+    return _Recomputed(block, probabilities, scores.cap_slope, scores.mod_slope, block.keeps())
 
 
 def _dq_kernel(variant: Variant, refs: Operands, range_table: Ref, row_refs: Rows, results: tuple[Ref, Ref]) -> None:

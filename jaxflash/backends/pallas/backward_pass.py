@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxflash.backends import blockwise
 from jaxflash.backends.pallas import backward_kernels, layout
 from jaxflash.backends.pallas.instance import Variant
-from jaxflash.backends.pallas.scores import LOWEST
+from jaxflash.backends.pallas.scores import LOG2_E
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
@@ -30,8 +30,8 @@ def _rows(operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array) 
     real = layout.real_tokens(d_out.shape[1], operands.query_lengths, operands.query_segments)
     if real is not None:
         delta = jnp.where(real[..., None], delta, 0)
-    lse = jnp.maximum(outputs.lse, LOWEST)
-    statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, lse, outputs.row_max))
+    exponent = jnp.where(outputs.lse == -jnp.inf, 0, outputs.lse * -LOG2_E)
+    statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, exponent, outputs.row_max))
     return backward_kernels.Rows(d_out, *statistics)
 
 

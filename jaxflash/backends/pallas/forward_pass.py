@@ -35,13 +35,13 @@ def _kernel(variant: Variant, refs: Operands, range_table: Ref, query_tiles: Ref
         block = Block(instance, queries, keys, head, is_edge)
         if cache.is_needed(refs):
             rows = cache.Rows(instance, keys, kv_head)
-            scores, load_values = block.scores(query, rows, rows.key_scales()).values, rows.values
+            scores, load_values = block.scores(query, rows, rows.key_scales()), rows.values
         else:
-            scores = block.scores(query, keys.vectors(refs.key, kv_head)).values
+            scores = block.scores(query, keys.vectors(refs.key, kv_head))
             load_values = partial(keys.load, refs.value, kv_head)
-        largest = scores.max(axis=1)
+        largest = scores.values.max(axis=1) * scores.unit
         row_max = jnp.maximum(state.row_max, largest)
-        weights = exp(variant, scores - row_max[:, None])
+        weights = exp(variant, scores.less(variant, row_max[:, None]))
         decay = exp(variant, state.row_max - row_max)
         decayed_values = state.weighted_values * decay[:, None]
         new_values = matmul(variant, drop(weights, block.keeps()), load_values())

@@ -15,25 +15,44 @@ from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
 from jaxflash.core.expressions import Expression
 from jaxflash.core.rounding import rounded
-from jaxflash.core.spec import Spec
+from jaxflash.core.spec import Operands, Spec
 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of nothing. Unlike -inf it can be subtracted from a hidden score.
 LOWEST = np.finfo(np.float32).min
 
 
-def exp2(variant: Variant, x: jax.Array) -> jax.Array:
-    if not variant.target.is_nvidia:
-        return jnp.exp2(x)
-    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
-    result = jax.ShapeDtypeStruct(x.shape, jnp.float32)
+def _ptx(instruction: str, *arguments: Any) -> jax.Array:
+    """Applies a PTX instruction to each element of float32 arrays that broadcast to the first."""
+    result = jax.ShapeDtypeStruct(arguments[0].shape, jnp.float32)
     return triton.elementwise_inline_asm(
-        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[result]
+        f"{instruction} {', '.join(f'${index}' for index in range(len(arguments) + 1))};",
+        args=[jnp.broadcast_to(jnp.float32(x), result.shape) for x in arguments],
+        constraints="=f" + ",f" * len(arguments),
+        pack=1,
+        result_shape_dtypes=[result],
     )[0]
+
+
+def exp2(variant: Variant, x: jax.Array) -> jax.Array:
+    # XLA's exp2 spends three more instructions on subnormal results, which vanish beside a row's largest weight.
+    return _ptx("ex2.approx.ftz.f32", x) if variant.target.is_nvidia else jnp.exp2(x)
 
 
 def exp(variant: Variant, x: jax.Array) -> jax.Array:
     return exp2(variant, x * LOG2_E)
+
+
+def multiply_add(variant: Variant, x: jax.Array, factor: float, term: jax.Array) -> jax.Array:
+    if factor == 1:
+        return x + term
+    return _ptx("fma.rn.f32", x, factor, term) if variant.target.is_nvidia else x * factor + term
+
+
+def _exact_unit(spec: Spec, refs: Operands) -> float:
+    """The scale where multiplying by it rounds nothing and is all that happens to a dot product, and otherwise 1."""
+    is_plain = all(x is None for x in (spec.softcap, spec.score_mod, refs.scale, refs.bias, refs.alibi_slopes))
+    return spec.scale if is_plain and 2**-60 < spec.scale < 1 and math.frexp(spec.scale)[0] == 0.5 else 1
 
 
 def _rounded(variant: Variant, product: jax.Array) -> jax.Array:
@@ -83,8 +102,12 @@ class Scores(NamedTuple):
     """A block's scores, -inf where hidden, and the derivatives of those steps that have any but 1."""
 
     values: jax.Array
+    unit: float  # which the values still have to be multiplied by
     cap_slope: jax.Array | None
     mod_slope: jax.Array | None
+
+    def less(self, variant: Variant, row_max: jax.Array) -> jax.Array:
+        return multiply_add(variant, self.values, self.unit, -row_max)
 
 
 class Block(NamedTuple):
@@ -158,14 +181,16 @@ class Block(NamedTuple):
         """`key` is `Vectors`, or in the forward kernel `cache.Rows`."""
         instance, refs, spec = self.instance, self.instance.refs, self.instance.variant.spec
         scores, cap_slope, mod_slope = self._dots(query, key), None, None
+        unit = _exact_unit(spec, refs)
         if key_scales is not None:
             scores *= self.by_key(key_scales)
         if spec.softcap is not None:
             squashed = jnp.tanh(scores * (scale_of(instance, self.head) / spec.softcap))
             scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
-        else:
+        elif unit == 1:
             scores *= scale_of(instance, self.head)
-        scores = _rounded(instance.variant, scores)
+        if unit == 1:
+            scores = _rounded(instance.variant, scores)
         if refs.bias is not None:
             scores += self._load_broadcast(refs.bias).astype(jnp.float32)
         if refs.alibi_slopes is not None:
@@ -180,7 +205,7 @@ class Block(NamedTuple):
             scores = _rounded(instance.variant, jnp.broadcast_to(modified, scores.shape))
         if (visible := self._visible()) is not None:
             scores = jnp.where(visible, scores, np.float32(-np.inf))
-        return Scores(scores, cap_slope, mod_slope)
+        return Scores(scores, unit, cap_slope, mod_slope)
 
     def keeps(self) -> jax.Array | None:
         """Which pairs survive dropout, or None without it."""

@@ -143,7 +143,6 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
-        kRowsInRegisters=chosen.rows_in_registers,
         kLean=chosen.lean and wanted.key,
         kWantsQuery=chosen.sums_queries,
         kWantsKey=wanted.key,
@@ -164,6 +163,8 @@ def pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
         "kKeyStages": chosen.key_stages,
+        "kHeldHeadColumns": chosen.held_columns[0],
+        "kHeldValueColumns": chosen.held_columns[1],
         "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers + has_adder]),
         "kAdderRegisters": _ADDER_REGISTERS * has_adder,
     }

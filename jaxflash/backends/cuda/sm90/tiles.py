@@ -25,6 +25,7 @@ class QueryTiles:
     band_keys: int = 0  # forward only: how many of the keys one consumer takes, if one tile holds the whole window
     take_turns: bool = False  # forward only: whether consumers issue their products in a fixed order
     writes_stats: bool = False  # dQ only
+    held_columns: tuple[int, int] = (0, 0)  # of the queries and of dO, which stay in registers
     producer_registers: int = 40
 
 
@@ -36,7 +37,7 @@ class KeyTiles:
     queries: int
     key_stages: int = 1
     query_stages: int = 4  # at most: see `fit_key_tiles`
-    rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
+    held_columns: tuple[int, int] = (0, 0)  # of the keys and the values, which stay in registers
     lean: bool = False  # whether S and dP share their registers
     sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
@@ -111,7 +112,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
         return BackwardTiles(QueryTiles(2, 64 if traits.options < 5 else 32, 1), KeyTiles(128, 32))
     if size == 64:
         queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
-        return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, sums_queries=fused))
+        return BackwardTiles(queries, KeyTiles(128, 64, 2, held_columns=(64, 64), lean=True, sums_queries=fused))
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
     if fused:
         return BackwardTiles(queries, KeyTiles(128, 64, lean=True, sums_queries=True))

@@ -5,20 +5,23 @@
 
 namespace jaxflash::cuda {
 
+// What the results of `widen` still have to be multiplied by.
+template <typename Wide, typename T>
+inline constexpr float kWideningFactor = kSame<T, i8> && kSame<Wide, bf16> ? 64 : 1;
+
 // The numbers in bytes kLow and kHigh of a word, as a pair of 16-bit Wide. The result is exact.
 template <typename Wide, typename T, int kLow, int kHigh>
 DEVICE u32 widen(u32 word) {
   static_assert(kHigh == kLow + 1 || kHigh == kLow + 2);
   u32 pair;
   if constexpr (kSame<T, i8>) {
-    // Seven bits in the mantissa of 128 or 1024 add themselves to it, and the sign bit adds the 128 that it takes away.
-    constexpr u32 kBase = kSame<Wide, bf16> ? 0x43004300 : 0x64006400;
-    const u32 bytes = kHigh == kLow + 2 ? word >> 8 * kLow : __byte_perm(word, 0, (kHigh << 8) + kLow);
-    const u32 added = bytes & 0x007F007F | kBase, taken = bytes & 0x00800080 | kBase;
+    // With 128 added, a byte is the lower half of a number: 2^-133 times itself in bfloat16, or 1024 more in float16.
+    const u32 upper_half = kSame<Wide, bf16> ? 0 : 0x64;
+    const u32 halves = __byte_perm(word ^ 0x80808080, upper_half, 0x4040 + (kHigh << 8) + kLow);
     if constexpr (kSame<Wide, bf16>) {
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(taken), "r"(0xBF80BF80), "r"(added));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(halves), "r"(0x7F007F00), "r"(0xC000C000));  // 2^127, -2
     } else {
-      asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(added), "r"(taken));
+      asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(halves), "r"(0x64806480));  // 1152
     }
     return pair;
   }

@@ -57,7 +57,8 @@ struct Attention {
           out, [&](int strip, int k) { return weights[strip][k]; }, values_as_factor(values, value_scales.spread()));
     }
     if constexpr (kEightBits) {
-      const float factor = kValueRowScales ? 1 : p.value_head_scales[block.batch * p.kv_heads + block.kv_head];
+      const int head = block.batch * p.kv_heads + block.kv_head;
+      const float factor = kValueRowScales ? 1 : p.value_head_scales[head] * kWideningFactor<Part, KeyElement>;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) restore_columns(out[strip], factor);
     }

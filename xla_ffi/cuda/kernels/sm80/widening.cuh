@@ -25,8 +25,10 @@ struct LoadedScales {
   DEVICE Scales spread() const {
     Scales scales;
 #pragma unroll
-    for (int rank = 0; rank < kKeys / 4; ++rank)
-      scales.by_rank[rank] = kByRow ? __shfl_sync(kAllLanes, own[rank / 8], column_of_rank(rank) % 32) : own[0];
+    for (int rank = 0; rank < kKeys / 4; ++rank) {
+      const float whole = own[kByRow ? rank / 8 : 0] * kWideningFactor<Part, KeyElement>;
+      scales.by_rank[rank] = kByRow ? __shfl_sync(kAllLanes, whole, column_of_rank(rank) % 32) : whole;
+    }
     return scales;
   }
 };

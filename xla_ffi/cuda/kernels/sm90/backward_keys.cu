@@ -29,8 +29,8 @@ struct OwnKeys {
   Shared& shared;
   const Work& work;
   const int consumer, batch;
-  Stationary<KeyTile, (kRowsInRegisters > 0)> keys;
-  Stationary<ValueTile, (kRowsInRegisters > 1 && kWantsKey)> values;
+  Stationary<KeyTile, kHeldHeadColumns> keys;
+  Stationary<ValueTile, kWantsKey ? kHeldValueColumns : 0> values;
   Lines lines;
   Span open;
   OpenSums open_sums;

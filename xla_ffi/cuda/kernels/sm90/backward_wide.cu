@@ -14,8 +14,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 && kConsumerGroups == 2);
 
+using Keys = Stationary<KeyTile, kHeldHeadColumns>;
+using Values = Stationary<ValueTile, kWantsKey ? kHeldValueColumns : 0>;
+
 struct StepView {
-  u32 use, stage, key_stage;
+  u32 use, stage;
   int batch, slice;
   Lines& lines;
 
@@ -29,13 +32,13 @@ struct StepView {
   }
 };
 
-DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, KeyGradient<false>::Values& d_value) {
+DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, const Keys& keys, KeyGradient<false>::Values& d_value) {
   KeyMajorBuffers& buffers = shared.buffers;
   float dots[kQueryTile / 2];
   u32 weights[kQueryTile / 4];
   const EarlyStat lses(shared.control.steps[view.stage].lse);
   begin_products();
-  multiply_by_transpose(dots, buffers.keys[view.key_stage], 0, buffers.queries[view.stage]);
+  keys.times_transpose(dots, buffers.queries[view.stage]);
   commit_products();
   const Step step = view.start(p, shared);
   await_products<0>(dots);
@@ -57,13 +60,13 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
   }
 }
 
-DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, KeyGradient<true>::Values& d_key) {
+DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, const Values& values, KeyGradient<true>::Values& d_key) {
   KeyMajorBuffers& buffers = shared.buffers;
   float d_weights[kQueryTile / 2], factors[kQueryTile / 2];
   u32 d_dots[kQueryTile / 4];
   const EarlyStat deltas(shared.control.steps[view.stage].delta);
   begin_products();
-  multiply_by_transpose(d_weights, buffers.values[view.key_stage], 0, buffers.d_outs[view.stage]);
+  values.times_transpose(d_weights, buffers.d_outs[view.stage]);
   commit_products();
   const Step step = view.start(p, shared);
   shared.factor_ring.await_full(view.use);
@@ -88,14 +91,19 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
     Lines lines;
     find_lines(p, work, work.first_key, lines);
+    auto rows = [&] {
+      if constexpr (kForKeys) return Values(shared.buffers.values[key_stage], 0);
+      else return Keys(shared.buffers.keys[key_stage], 0);
+    }();
     typename KeyGradient<kForKeys>::Values sums = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) {
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
-      const StepView view{use, stage, key_stage, work.batch, plan.slice, lines};
-      if constexpr (!kForKeys) add_to_values(p, shared, view, sums);
-      if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, sums);
+      const StepView view{use, stage, work.batch, plan.slice, lines};
+      if constexpr (!kForKeys) add_to_values(p, shared, view, rows, sums);
+      if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, rows, sums);
+      rows.keep_alive(plan.zero);
       __syncwarp();
       control.query_ring.release(use);
     }

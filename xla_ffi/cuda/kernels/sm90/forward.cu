@@ -54,7 +54,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();
 
     if (walk.begin < walk.end) {
-      const QueryTile& query = walk.rows().query;
+      Stationary<QueryTile, kHeldHeadColumns> queries(walk.rows().query, 0);
       u32 weights[kKeyTile / 4];
       {
         float scores[kKeyTile / 2];
@@ -62,7 +62,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         shared.key_ring.await_full(walk.use);
         const KeyStep step = walk.step(walk.begin);
         begin_products();
-        multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
+        queries.times_transpose(scores, walk.keys(walk.use));
         commit_products();
         await_products<0>(scores);
         shared.key_ring.release(walk.use);
@@ -78,7 +78,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         turns.take();
         begin_products(weights, out);
         const auto start_scores = [&] {
-          multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
+          queries.times_transpose(scores, walk.keys(walk.use));
           commit_products();
         };
         if constexpr (kScoresFirst) start_scores();
@@ -101,6 +101,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
           shared.key_ring.release(walk.use);
         }
         weigh<false>(walk, step, scores, softmax, weights, out);
+        queries.keep_alive(plan.zero);
       }
       shared.value_ring.await_full(walk.use);
       begin_products(weights, out);

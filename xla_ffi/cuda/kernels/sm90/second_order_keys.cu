@@ -18,8 +18,8 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
     const int batch = uniform(work.batch);
     const Span reach = reach_of_tile<Side::kKey, kHasSegments>(p, batch, work.first_key + 64 * consumer, 64);
     const Span seen{uniform(reach.begin), uniform(reach.end)};
-    const Stationary<KeyTile, false> keys(buffers.keys[key_stage], 64 * consumer);
-    const Stationary<ValueTile, false> values(buffers.values[key_stage], 64 * consumer);
+    const Stationary<KeyTile, 0> keys(buffers.keys[key_stage], 64 * consumer);
+    const Stationary<ValueTile, 0> values(buffers.values[key_stage], 64 * consumer);
     float key_sums[kHeadWidth / 2] = {}, value_sums[kValueWidth / 2] = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) {

@@ -10,7 +10,7 @@ namespace jaxflash::cuda {
 
 using QueryTile = Moving<Tile<64, kHeadWidth>, kQueriesMove>;
 using OutTile = Tile<64, kValueWidth>;
-using Queries = Stationary<QueryTile, kRowsInRegisters>;
+using Queries = Stationary<QueryTile, kHeldHeadColumns>;
 
 inline constexpr bool kScoresMove = kDotsMove || kBiasMoves || kScaleMoves;
 
