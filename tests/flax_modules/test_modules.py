@@ -237,7 +237,8 @@ def test_a_full_cache_gives_nan_under_jit_and_raises_outside_it(framework):
 @pytest.mark.parametrize("index", [np.int32(3), np.int32([3, 5])], ids=["one index", "one for each sequence"])
 def test_a_decode_step_copies_no_cache(index):
     layer = Nnx(**GPT_OSS, qkv_features=256)
-    cache = jax.eval_shape(lambda: layer.cache(2**16)) | {"cache_index": index}
+    # So long that the 32 MB of cuBLAS's workspace do not count.
+    cache = jax.eval_shape(lambda: layer.cache(2**18)) | {"cache_index": index}
     step = jax.jit(layer.decode, donate_argnums=1).lower(layer.parameters(), cache, X[:, :1]).compile()
     assert step.memory_analysis().temp_size_in_bytes < cache["cached_key"].size
 

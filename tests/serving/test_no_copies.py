@@ -66,9 +66,9 @@ def compiled_model(layout, kv_heads, dtype=BF16, is_layered=True, mesh=None, **o
     return jax.jit(model, donate_argnums=0).lower(cache, tokens(8), tokens(kv_heads)).compile()
 
 
-def assert_no_copy(compiled):
-    least_scales = PAGES * PAGE_SIZE * FP32.itemsize  # of one head in one layer
-    assert compiled.memory_analysis().temp_size_in_bytes < least_scales
+def assert_no_copy(compiled, least_bytes=PAGES * PAGE_SIZE * FP32.itemsize):
+    """The least that could be copied is, by default, the scales of one head in one layer."""
+    assert compiled.memory_analysis().temp_size_in_bytes < least_bytes
     # Inside a fusion these would take no memory, but as long as a copy.
     passes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|convert|bitcast-convert|select)\(", compiled.as_text())
     assert all(np.prod(list(map(int, shape.split(",")))) < PAGES * PAGE_SIZE for shape in passes)
@@ -106,7 +106,8 @@ def test_paged_attention_and_a_layer_of_a_dense_cache_are_read_in_place(kv_heads
     paged = jax.jit(jaxflash.paged_attention).lower(query, *pool_shapes("NHD", kv_heads, BF16), *METADATA[:2])
     assert_no_copy(paged.compile())
     cache = jax.ShapeDtypeStruct((LAYERS, 2, 4 * PAGES, kv_heads, SIZE), BF16)
-    assert_no_copy(jax.jit(jaxflash.attention).lower(query, cache, cache, layer=1).compile())
+    one_head_of_one_entry = 4 * PAGES * SIZE * BF16.itemsize
+    assert_no_copy(jax.jit(jaxflash.attention).lower(query, cache, cache, layer=1).compile(), one_head_of_one_entry)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])

@@ -18,6 +18,8 @@ int Budget(const Launcher& launcher, const Params& p, int64_t blocks_per_split, 
   const int64_t least = wave * launcher.Setting("least_percent_of_wave") / 100;
   const auto ends_well = [&](int64_t all) { return all >= kManyWaves * wave || (all - 1) % wave >= least; };
   for (int64_t each = budget / p.batch; each < room && !ends_well(each * blocks);) budget = ++each * p.batch;
+  // Where whole entries keep the memory busy, only those longer than the average are worth a merge.
+  if (ends_well(blocks)) budget = std::min<int64_t>(budget, 2 * p.batch - 1);
   budget = std::min({budget, room * p.batch, int64_t{sm80::kMaxSplitBudget}});
   // Where lengths differ, a long entry takes from the shares of the short ones.
   const bool may_differ = p.batch > 1 && (p.query_lengths || p.key_lengths || p.offsets);

@@ -41,8 +41,8 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     if sizes.batch > MAX_SPLIT_BATCH * spec.devices:
         room = 1
     launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": MAX_SPLIT_BATCH}
-    # Half a wave of blocks can keep the memory busy, unless they also widen what they read.
-    launch.settings["least_percent_of_wave"] = 75 if operands.key.dtype.itemsize == 1 else 50
+    # Nearly half a wave of blocks can keep the memory busy, unless they also widen what they read.
+    launch.settings["least_percent_of_wave"] = 75 if operands.key.dtype.itemsize == 1 else 45
     if room > 1:
         # Rounding up to one split may give an entry one more than its share.
         common.add_partials(launch, sizes, (room + 1) * rows)

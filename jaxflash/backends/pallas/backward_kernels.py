@@ -23,7 +23,7 @@ from jaxflash.backends.pallas.instance import (
     store,
 )
 from jaxflash.backends.pallas.ranges import Integer, divide
-from jaxflash.backends.pallas.scores import LOG2_E, Block, drop, exp2, keep_scale, matmul, multiply_add, scale_of
+from jaxflash.backends.pallas.scores import Block, drop, exp, keep_scale, matmul, scale_of
 from jaxflash.core.spec import Operands
 
 
@@ -32,12 +32,13 @@ class Rows(NamedTuple):
 
     d_out: Any  # [B, T, N, Dv]
     delta: Any
-    exponent: Any  # of the weight that a score equal to `row_max` has, in base 2; finite
+    lse: Any  # finite
     row_max: Any
+    shift: Any  # see `scores.folded_shift`; None if no block folds
 
 
 def _load_rows(refs: Rows, queries: Tokens, head: Integer) -> Rows:
-    statistics = (ref[queries.batch, head, queries.span] for ref in refs[1:])
+    statistics = (None if ref is None else ref[queries.batch, head, queries.span] for ref in refs[1:])
     return Rows(queries.vectors(refs.d_out, head), *statistics)
 
 
@@ -65,8 +66,10 @@ class _Recomputed(NamedTuple):
 
 def _recompute(block: Block, query: Vectors, key: Vectors, rows: Rows) -> _Recomputed:
     variant, scores = block.instance.variant, block.scores(query, key)
-    centred = scores.less(variant, block.by_query(rows.row_max))
-    probabilities = exp2(variant, multiply_add(variant, centred, LOG2_E, block.by_query(rows.exponent)))
+    if block.folds:
+        probabilities = scores.folded_weights(variant, block.by_query(rows.shift))
+    else:
+        probabilities = exp(variant, (scores.values - block.by_query(rows.row_max)) - block.by_query(rows.lse))
     return _Recomputed(block, probabilities, scores.cap_slope, scores.mod_slope, block.keeps())
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxflash.backends import blockwise
 from jaxflash.backends.pallas import backward_kernels, layout
 from jaxflash.backends.pallas.instance import Variant
-from jaxflash.backends.pallas.scores import LOG2_E
+from jaxflash.backends.pallas.scores import LOWEST, folded_shift
 from jaxflash.core.spec import Cotangents, Gradients, Operands, Outputs, Spec, Wanted
 
 
@@ -26,12 +26,13 @@ def _sink_probabilities(sinks: jax.Array, outputs: Outputs) -> jax.Array:
     return jnp.where(sinks == -jnp.inf, 0, jnp.exp((sinks - outputs.row_max) - outputs.lse))
 
 
-def _rows(operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array) -> backward_kernels.Rows:
+def _rows(operands: Operands, outputs: Any, d_out: jax.Array, delta: jax.Array, folds: bool) -> backward_kernels.Rows:
     real = layout.real_tokens(d_out.shape[1], operands.query_lengths, operands.query_segments)
     if real is not None:
         delta = jnp.where(real[..., None], delta, 0)
-    exponent = jnp.where(outputs.lse == -jnp.inf, 0, outputs.lse * -LOG2_E)
-    statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, exponent, outputs.row_max))
+    lse = jnp.maximum(outputs.lse, LOWEST)
+    shift = folded_shift(operands.query.dtype, outputs.row_max, lse, outputs.lse == -jnp.inf) if folds else None
+    statistics = jax.tree.map(lambda x: layout.pad_tokens(x.swapaxes(1, 2)), (delta, lse, outputs.row_max, shift))
     return backward_kernels.Rows(d_out, *statistics)
 
 
@@ -65,7 +66,7 @@ def _from_kernels(
     # An L of -inf is a constant: it has neither a key nor a sink to pass its cotangent to.
     d_lse = jnp.zeros_like(row_dot) if d_lse is None else jnp.where(outputs.lse == -jnp.inf, 0, d_lse)
     delta = row_dot - d_lse
-    rows = _rows(flat, outputs, d_out, delta)
+    rows = _rows(flat, outputs, d_out, delta, variant("dq").folds)
     d_sink_rows = 0 if flat.sinks is None else -_sink_probabilities(flat.sinks, outputs) * delta
 
     found: dict[str, Any] = {}

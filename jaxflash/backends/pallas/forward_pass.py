@@ -10,15 +10,15 @@ import numpy as np
 from jaxflash.backends.pallas import cache, layout, ragged, tiles
 from jaxflash.backends.pallas.instance import Ref, Tokens, Variant, query_grid, query_instance, store
 from jaxflash.backends.pallas.ranges import Integer
-from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp, keep_scale, matmul
+from jaxflash.backends.pallas.scores import LOWEST, Block, drop, exp, folded_shift, keep_scale, matmul
 from jaxflash.core.spec import Operands, Outputs, Spec, value_size
 
 
 class _Softmax(NamedTuple):
     """Each query's running state. Weights are relative to its maximum so far."""
 
-    row_max: jax.Array
     weight_sum: jax.Array
+    row_max: jax.Array
     weighted_values: jax.Array
     max_logit: jax.Array | None  # unlike `row_max`, without the sink
 
@@ -39,14 +39,18 @@ def _kernel(variant: Variant, refs: Operands, range_table: Ref, query_tiles: Ref
         else:
             scores = block.scores(query, keys.vectors(refs.key, kv_head))
             load_values = partial(keys.load, refs.value, kv_head)
-        largest = scores.values.max(axis=1) * scores.unit
+        largest = block.largest(scores)
         row_max = jnp.maximum(state.row_max, largest)
-        weights = exp(variant, scores.less(variant, row_max[:, None]))
+        if block.folds:
+            shift = folded_shift(refs.query.dtype, row_max, 0, is_empty=largest == -np.inf)
+            weights = scores.folded_weights(variant, shift[:, None])
+        else:
+            weights = exp(variant, scores.values - row_max[:, None])
         decay = exp(variant, state.row_max - row_max)
         decayed_values = state.weighted_values * decay[:, None]
         new_values = matmul(variant, drop(weights, block.keeps()), load_values())
         max_logit = None if state.max_logit is None else jnp.maximum(state.max_logit, largest)
-        return _Softmax(row_max, state.weight_sum * decay + weights.sum(axis=1), decayed_values + new_values, max_logit)
+        return _Softmax(state.weight_sum * decay + weights.sum(axis=1), row_max, decayed_values + new_values, max_logit)
 
     rows = variant.tiles.queries
     sink = np.float32(-np.inf) if refs.sinks is None else refs.sinks[instance.batch, head]

@@ -114,11 +114,14 @@ class Variant:
     kernel: Kernel
     tiles: Tiles
     batch_shape: tuple[int, ...]
+    folds: bool  # whether full tiles may fold the scale and the row's maximum into one multiply-add
 
     @classmethod
     def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Variant":
         target = detect(spec.platform)
-        return cls(spec, target, kernel, choose(target, kernel, paging.as_tokens(spec, operands)), batch_shape)
+        options = (spec.softcap, spec.score_mod, operands.scale, operands.bias, operands.alibi_slopes)
+        folds = all(one is None for one in options) and 2**-60 < spec.scale < 2**60 and operands.query.dtype.itemsize == 2
+        return cls(spec, target, kernel, choose(target, kernel, paging.as_tokens(spec, operands)), batch_shape, folds)
 
     @property
     def holds_queries(self) -> bool:
@@ -269,7 +272,11 @@ class Instance:
     def walk(
         self, step: Callable[[Tokens, bool, Integer, Carry], Carry], carry: Carry, first_head: Integer, repeats: int = 1
     ) -> Carry:
-        """Folds `step(tokens, is_edge, head, carry)` over the visible tiles opposite, each for `repeats` heads."""
+        """Folds `step(tokens, is_edge, head, carry)` over the visible tiles opposite, each for `repeats` heads.
+
+        Full tiles that fold leave a NaN in the carry's first array if they meet a huge score. All tiles are then taken
+        again as edges, which do not fold.
+        """
         spec, refs, sizes = self.variant.spec, self.refs, self.variant.tiles
         opposite = self.keys if self.variant.holds_queries else self.queries
 
@@ -283,12 +290,17 @@ class Instance:
                 return take(carry)
             return lax.cond(self._may_see(spec.mask_mod.bounds, tile, head), take, lambda carry: carry, carry)
 
-        queries, keys = self._query_count, self._key_count
+        queries, keys, tiles, initial = self._query_count, self._key_count, self.range, carry
         if queries >= sizes.queries and keys >= sizes.keys:
-            carry = ranges.walk_full(self.range, partial(visit, False), carry, repeats)
+            carry = ranges.walk_full(tiles, partial(visit, False), carry, repeats)
+        if self.variant.folds:
+            has_failed = jnp.isnan(jax.tree.leaves(carry)[0]).astype(jnp.int32).max() > 0
+            carry = jax.tree.map(partial(jnp.where, has_failed), initial, carry)
+            tiles = tiles._replace(end_full=lax.select(has_failed, tiles.first_full, tiles.end_full))
         limits = (spec.left, spec.right, refs.query_lengths, refs.key_lengths, refs.query_segments, refs.token_spans)
-        if queries % sizes.queries or keys % sizes.keys or any(limit is not None for limit in limits):
-            carry = ranges.walk_edges(self.range, partial(visit, True), carry, repeats)
+        has_edges = queries % sizes.queries or keys % sizes.keys or any(limit is not None for limit in limits)
+        if has_edges or self.variant.folds:
+            carry = ranges.walk_edges(tiles, partial(visit, True), carry, repeats)
         return carry
 
 

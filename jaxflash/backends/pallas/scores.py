@@ -15,11 +15,13 @@ from jaxflash.backends.pallas.target import Target
 from jaxflash.core import dropout
 from jaxflash.core.expressions import Expression
 from jaxflash.core.rounding import rounded
-from jaxflash.core.spec import Operands, Spec
+from jaxflash.core.spec import Spec
 
 LOG2_E = math.log2(math.e)
 # Stands for the maximum of nothing. Unlike -inf it can be subtracted from a hidden score.
 LOWEST = np.finfo(np.float32).min
+# Up to here, rounding a row's maximum in base 2 costs the weights none of their precision.
+_MODERATE_SCORE = {"bfloat16": 2048, "float16": 256}
 
 
 def _ptx(instruction: str, *arguments: Any) -> jax.Array:
@@ -43,16 +45,10 @@ def exp(variant: Variant, x: jax.Array) -> jax.Array:
     return exp2(variant, x * LOG2_E)
 
 
-def multiply_add(variant: Variant, x: jax.Array, factor: float, term: jax.Array) -> jax.Array:
-    if factor == 1:
-        return x + term
-    return _ptx("fma.rn.f32", x, factor, term) if variant.target.is_nvidia else x * factor + term
-
-
-def _exact_unit(spec: Spec, refs: Operands) -> float:
-    """The scale where multiplying by it rounds nothing and is all that happens to a dot product, and otherwise 1."""
-    is_plain = all(x is None for x in (spec.softcap, spec.score_mod, refs.scale, refs.bias, refs.alibi_slopes))
-    return spec.scale if is_plain and 2**-60 < spec.scale < 1 and math.frexp(spec.scale)[0] == 0.5 else 1
+def folded_shift(dtype: Any, row_max: jax.Array, lse: Any, is_empty: jax.Array) -> jax.Array:
+    """What `Scores.folded_weights` adds to each exponent of a row. It is NaN where rounding it would cost accuracy."""
+    shift = jnp.where(jnp.abs(row_max) <= _MODERATE_SCORE[dtype.name], (row_max + lse) * -LOG2_E, np.float32(np.nan))
+    return jnp.where(is_empty, np.float32(0), shift)
 
 
 def _rounded(variant: Variant, product: jax.Array) -> jax.Array:
@@ -101,13 +97,15 @@ def scale_of(instance: Instance, head: Integer) -> Any:
 class Scores(NamedTuple):
     """A block's scores, -inf where hidden, and the derivatives of those steps that have any but 1."""
 
-    values: jax.Array
-    unit: float  # which the values still have to be multiplied by
+    values: jax.Array  # without the scale, if the block `folds`
     cap_slope: jax.Array | None
     mod_slope: jax.Array | None
 
-    def less(self, variant: Variant, row_max: jax.Array) -> jax.Array:
-        return multiply_add(variant, self.values, self.unit, -row_max)
+    def folded_weights(self, variant: Variant, shift: jax.Array) -> jax.Array:
+        factor = variant.spec.scale * LOG2_E
+        if variant.target.is_nvidia:
+            return exp2(variant, _ptx("fma.rn.f32", self.values, factor, shift))
+        return exp2(variant, self.values * factor + shift)
 
 
 class Block(NamedTuple):
@@ -118,6 +116,15 @@ class Block(NamedTuple):
     keys: Tokens
     head: Integer
     is_edge: bool
+
+    @property
+    def folds(self) -> bool:
+        """Whether one multiply-add turns a dot product into its exponent."""
+        return self.instance.variant.folds and not self.is_edge
+
+    def largest(self, scores: Scores) -> jax.Array:
+        largest, variant = scores.values.max(axis=1), self.instance.variant
+        return _rounded(variant, largest * variant.spec.scale) if self.folds else largest
 
     def by_query(self, x: Any) -> Any:
         """Broadcasts one value per query against the scores. None stays None."""
@@ -181,16 +188,13 @@ class Block(NamedTuple):
         """`key` is `Vectors`, or in the forward kernel `cache.Rows`."""
         instance, refs, spec = self.instance, self.instance.refs, self.instance.variant.spec
         scores, cap_slope, mod_slope = self._dots(query, key), None, None
-        unit = _exact_unit(spec, refs)
         if key_scales is not None:
             scores *= self.by_key(key_scales)
         if spec.softcap is not None:
             squashed = jnp.tanh(scores * (scale_of(instance, self.head) / spec.softcap))
-            scores, cap_slope = squashed * spec.softcap, 1 - squashed * squashed
-        elif unit == 1:
-            scores *= scale_of(instance, self.head)
-        if unit == 1:
-            scores = _rounded(instance.variant, scores)
+            scores, cap_slope = _rounded(instance.variant, squashed * spec.softcap), 1 - squashed * squashed
+        elif not self.folds:
+            scores = _rounded(instance.variant, scores * scale_of(instance, self.head))
         if refs.bias is not None:
             scores += self._load_broadcast(refs.bias).astype(jnp.float32)
         if refs.alibi_slopes is not None:
@@ -205,7 +209,7 @@ class Block(NamedTuple):
             scores = _rounded(instance.variant, jnp.broadcast_to(modified, scores.shape))
         if (visible := self._visible()) is not None:
             scores = jnp.where(visible, scores, np.float32(-np.inf))
-        return Scores(scores, unit, cap_slope, mod_slope)
+        return Scores(scores, cap_slope, mod_slope)
 
     def keeps(self) -> jax.Array | None:
         """Which pairs survive dropout, or None without it."""

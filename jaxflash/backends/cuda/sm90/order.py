@@ -72,7 +72,10 @@ def _is_long(steps: float, traits: Traits) -> bool:
 
 
 def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) -> bool:
-    return traits.stages_bias and operands.bias is not None and int(np.prod(operands.bias.shape[:-3])) < sizes.batch
+    """Whether the batch's entries should use each tile of a bias together. A small one stays in L2 anyway."""
+    if operands.bias is None or not traits.stages_bias or 2 * operands.bias.size <= _L2_BUDGET // 2:
+        return False
+    return int(np.prod(operands.bias.shape[:-3])) < sizes.batch
 
 
 def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTiles) -> Order:

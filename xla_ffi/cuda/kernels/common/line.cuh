@@ -117,11 +117,15 @@ struct Line {
       if (mixed) bits.template keep_if<!kMaskModIsShort ? 1 : kFactoredScores ? 2 : 8>(mask_mod(p, first));
     }
     if constexpr (kHasMaskArray) {
-      const auto shows = [&](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; };
-      if (!kMaskByKey && mixed) bits.keep_if(shows);
-      if (kMaskByKey && kQuery && mixed) bits.keep_if_for_warp(shows);
+      if (!kMaskByKey && mixed) bits.keep_if(mask_array(p, first));
+      if (kMaskByKey && kQuery && mixed) bits.keep_if_for_warp(mask_array(p, first));
     }
     return bits;
+  }
+
+  // Tells whether the boolean mask shows a column, counted from `first`.
+  DEVICE auto mask_array(const Params& p, int first) const {
+    return [&p, first, this](int column) { return mask[inside(p, first + column) * along(p.mask_strides)] != 0; };
   }
 
   // Tells whether `mask_mod` shows a column, counted from `first`, which kAlignment divides. Few tiles ask, so nothing
@@ -226,6 +230,13 @@ template <int N, Side kSide>
 DEVICE void hide(const Params& p, float (&scores)[N / 2], const Line<kSide> (&lines)[2], int first, bool mixed) {
   if (kMaskModIsShort && !kHasMaskArray && mixed && first % N == 0) {
     hide_by_mask_mod<N>(p, scores, lines, first);
+    mixed = false;
+  }
+  if (kMaskByKey && !kHasMaskMod && kSide == Side::kQuery && mixed) {  // all rows have the same keys hidden
+    auto shown = RowBits<N>::all();
+    shown.keep_if_for_warp(lines[0].mask_array(p, first));
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) scores[i] = shown[rank_of(i)] ? scores[i] : -infinity();
     mixed = false;
   }
   if (__all_sync(kAllLanes, sees_all<N>(lines, first, mixed))) return;

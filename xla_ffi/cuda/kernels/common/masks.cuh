@@ -3,6 +3,7 @@
 
 #include "common/ranges.cuh"
 #include "functions/mask_mod.h"
+#include "ptx/shared.cuh"
 
 namespace jaxflash::cuda {
 
@@ -22,6 +23,14 @@ DEVICE u32 tile_content(const Params& p, int batch, int head, Span queries, Span
   const u32 of_mod = mask_mod_content(p, batch, head, queries, keys);
   const u32 of_array = kHasMaskArray ? mask_content(p, mask_cells_of(p, batch, head), queries, keys) : kSomeTrue;
   return of_mod & of_array | (of_mod | of_array) & kSomeFalse;
+}
+
+// Brings these keys' part of a mask of padding into L1, for the warps that will read it. The whole warp calls this.
+DEVICE void prefetch_key_mask(const Params& p, int batch, int first_key, int keys) {
+  if constexpr (kMaskByKey) {
+    const int key = min(first_key + min(32 * lane_index(), keys - 1), p.keys - 1);
+    prefetch_to_l1(p.mask + plane_offset(p.mask_strides, batch, 0) + key * p.mask_strides.key);
+  }
 }
 
 // A span of the other side in 32 parts, for a coarse look at what `mask_mod` lets some tokens see.

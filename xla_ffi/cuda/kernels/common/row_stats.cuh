@@ -12,15 +12,24 @@ inline constexpr bool kStatsHaveMax = !kFactoredScores;
 // The part of L that a row's statistics leave out.
 DEVICE float max_set_apart(float row_max) { return kStatsHaveMax || fabsf(row_max) > kModerateScore ? row_max : 0; }
 
+// What the forward pass left of a query, which may be in the padding, and the cotangent of its L.
+struct Residuals {
+  float lse, max, d_lse;
+
+  DEVICE static Residuals of(const Params& p, int batch, int query, int head) {
+    const i64 row = row_index(p, batch, min(query, p.queries - 1), head);
+    return {p.lse[row], p.row_max[row], p.d_lse ? p.d_lse[row] : 0};
+  }
+};
+
 struct RowStats {
   float lse;    // in base 2. Plus infinity for padding and empty rows, so that their weights are zero
   float delta;  // sum(dO * O) - dL. Without kStatsHaveMax, its last bit marks a row whose `lse` lacks the maximum
   float max;    // with kStatsHaveMax only
 
   // `query` may be in the padding. `out_dot` is its sum(dO * O), which counts only inside the length.
-  DEVICE static RowStats of(const Params& p, int batch, int query, int head, float out_dot) {
-    const i64 row = row_index(p, batch, min(query, p.queries - 1), head);
-    const float lse = p.lse[row], max = p.row_max[row], d_lse = p.d_lse ? p.d_lse[row] : 0;
+  DEVICE static RowStats of(const Params& p, int batch, int query, const Residuals& residuals, float out_dot) {
+    const auto [lse, max, d_lse] = residuals;
     const float apart = max_set_apart(max);
     float delta = (query < length<Side::kQuery>(p, batch) ? out_dot : 0) - d_lse;
     if constexpr (!kStatsHaveMax) delta = __uint_as_float(__float_as_uint(delta) & ~1u | (apart != 0));

@@ -13,6 +13,11 @@ extern "C" __global__ __launch_bounds__(256) void prepare_rows(const __grid_cons
   const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * kStatsPadding;
   const int batch = blockIdx.x / p.heads / tiles;
 
+  // Lane r of a row's eight finishes round r.
+  const int own_round = threadIdx.x % kLanesPerRow;
+  const int own_query = first + own_round % kRounds * kRowsAtOnce + threadIdx.x / kLanesPerRow;
+  const Residuals residuals = Residuals::of(p, batch, own_query, head);
+
   float dots[kRounds] = {};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
@@ -31,17 +36,14 @@ extern "C" __global__ __launch_bounds__(256) void prepare_rows(const __grid_cons
     for (int i = threadIdx.x; i < kStatsPadding * floats_per_row / 4; i += 256) cleared[i] = {};
   }
 
-  // Lane r of a row's eight finishes round r.
   float dot = 0;
-  const int own_round = threadIdx.x % kLanesPerRow;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const float half = quad_sum(dots[round]), whole = half + __shfl_xor_sync(kAllLanes, half, 4);
     if (round == own_round) dot = whole;
   }
   if (own_round >= kRounds) return;
-  const int query = first + own_round * kRowsAtOnce + threadIdx.x / kLanesPerRow;
-  RowStats::of(p, batch, query, head, dot).store(p, RowStats::index(p, batch, head, query));
+  RowStats::of(p, batch, own_query, residuals, dot).store(p, RowStats::index(p, batch, head, own_query));
 }
 
 // One block for each batch entry and head.

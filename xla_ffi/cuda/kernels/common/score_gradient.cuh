@@ -21,7 +21,7 @@ struct Pair {
                         float bias, bool is_visible) {
     if constexpr (kFactoredScores) return {stats.weight(p, x), line.slope_at(x), line.mod(p, 0, 0, column)};
     const Score score = line.score(p, x, column, bias);
-    const float weight = is_visible ? stats.weight(p, score.value) : 0;
+    const float exponent = stats.exponent(p, score.value), weight = fast_exp2(is_visible ? exponent : -infinity());
     const bool has_slope = kHasScoreMod ? weight != 0 : is_visible || !kHasSoftcap;
     return {weight, has_slope ? score.slope : 0, score.modified};
   }

@@ -34,9 +34,9 @@ struct Softmax {
     float partial[2];
     bool fits = false;
     // Beside a bias, huge pivots are common enough to look for them first.
-    if (!kFirst && !kWantsMaxLogit && (kScoresHaveUnit || __all_sync(kAllLanes, can_fold()))) {
+    if (!kFirst && !kWantsMaxLogit && (kFactoredScores || __all_sync(kAllLanes, can_fold()))) {
       weigh(scores, score_unit(p) * kLog2E, pivot, partial, emit);
-      fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kScoresHaveUnit | can_fold()));
+      fits = __all_sync(kAllLanes, (partial[0] + partial[1] <= kMaxPartialSum) & (!kFactoredScores | can_fold()));
     }
     if (!fits) {
       float shrink[2];

@@ -44,4 +44,6 @@ DEVICE void load_two_matrices_transposed(u32* to, u32 address) {
                : "memory");
 }
 
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 }  // namespace jaxflash::cuda

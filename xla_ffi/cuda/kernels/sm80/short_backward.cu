@@ -30,8 +30,8 @@ struct Memory {
 
 DEVICE int own_query(int half) { return 16 * warp_index() + fragment_row(half); }
 
-// The whole warp calls this.
-DEVICE RowStats find_stats(const Params& p, Sharer own, int query) {
+// This thread's share of a query's sum(dO * O).
+DEVICE float out_dot(const Params& p, Sharer own, int query) {
   constexpr int kVectors = kValueSize * sizeof(Element) / 16;
   const i64 row = row_index(p, own.batch, min(query, p.queries - 1), own.head) * kVectors;
   float dot = 0;
@@ -42,7 +42,7 @@ DEVICE RowStats find_stats(const Params& p, Sharer own, int query) {
       dot += vector_dot(__ldg(static_cast<const uint4*>(p.out) + row + vector),
                         __ldg(static_cast<const uint4*>(p.d_out) + row + vector));
   }
-  return RowStats::of(p, own.batch, query, own.head, quad_sum(dot));
+  return dot;
 }
 
 // Leaves the weights of this warp's queries, and the gradient of their dot products, in shared memory. Returns this
@@ -92,12 +92,15 @@ DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool h
   }
   commit_copies();
 
+  // All loads come first, so that they wait together.
+  const Residuals residuals[] = {Residuals::of(p, batch, own_query(0), head), Residuals::of(p, batch, own_query(1), head)};
+  const float out_dots[] = {out_dot(p, own, own_query(0)), out_dot(p, own, own_query(1))};
   Line<Side::kQuery> lines[2];
   RowStats stats[2];
   float d_sink = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    stats[half] = find_stats(p, own, own_query(half));
+    stats[half] = RowStats::of(p, batch, own_query(half), residuals[half], quad_sum(out_dots[half]));
     lines[half].set_token(p, batch, own_query(half));
     lines[half].set_head(p, batch, head);
     if (lane_index() % 4 == 0) d_sink -= stats[half].sink_weight(sink_of(p, batch, head)) * stats[half].delta;

@@ -84,6 +84,7 @@ DEVICE void produce(const Params& p, const BiasMajor& plan, Shared& shared) {
       if (steps) shared.bias[item % 2].load(plan.bias, {key, query, stored_plane}, done);
     }
     for_sharers_that_see(p, plan, job, [&](Sharer sharer) {
+      prefetch_key_mask(p, sharer.batch, key, kKeyTile);
       shared.operand_ring.await_empty(use);
       if (elected()) {
         Barrier& done = shared.operand_ring.filled(use);

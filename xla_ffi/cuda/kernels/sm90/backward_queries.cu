@@ -44,13 +44,21 @@ struct Rows {
 DEVICE void find_stats(const QueryWalk<Rows>& walk, RowStats (&stats)[2]) {
   const Params& p = walk.p;
   float dots[2] = {};
-  if constexpr (kWritesStats) add_row_dots(dots, walk.rows().outs[0], walk.rows().outs[Rows::kOutTiles - 1], 0);
+  Residuals residuals[2];
+  if constexpr (kWritesStats) {
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const auto [batch, token, head] = walk.row(index);
+      residuals[index] = Residuals::of(p, batch, token, head);
+    }
+    add_row_dots(dots, walk.rows().outs[0], walk.rows().outs[Rows::kOutTiles - 1], 0);
+  }
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     const auto [batch, token, head] = walk.row(index);
     const i64 at = RowStats::index(p, batch, head, min(token, p.padded_queries - 1));
     if constexpr (kWritesStats) {
-      stats[index] = RowStats::of(p, batch, token, head, quad_sum(dots[index]));
+      stats[index] = RowStats::of(p, batch, token, residuals[index], quad_sum(dots[index]));
       if (token < p.padded_queries && lane_index() % 4 == 0) stats[index].store(p, at);
     } else {
       stats[index] = RowStats::load(p, at);

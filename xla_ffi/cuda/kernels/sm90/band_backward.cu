@@ -158,7 +158,7 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
   for (int index = 0; index < 2; ++index) {
     const auto [query, head] = own_row(run, consumer, index, token);
     lines[index].set_token(p, run.batch, query);
-    stats[index] = RowStats::of(p, run.batch, query, head, quad_sum(out_dots[index]));
+    stats[index] = RowStats::of(p, run.batch, query, Residuals::of(p, run.batch, query, head), quad_sum(out_dots[index]));
     d_sinks[index] -= stats[index].sink_weight(sink_of(p, run.batch, head)) * stats[index].delta;
   }
 

@@ -165,6 +165,7 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     };
     const int unmasked = count_unmasked(steps, content);
 
+    prefetch_key_mask(p, batch, key, kKeyTile);
     control.key_ring.await_empty(item);
     if (elected()) {
       const u32 stage = control.key_ring.stage(item);

@@ -132,6 +132,7 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       const int key = first_key - step * kKeyTile;
       const u32 stage = shared.key_ring.stage(use);
       const auto place = source.locate(p, key);
+      if (mixed) prefetch_key_mask(p, batch, key, kKeyTile);
       shared.key_ring.await_empty(use);
       place.load(shared.keys[stage], plan.key, shared.key_ring.filled(use), [&] {
         if constexpr (kHasMask) shared.steps[stage] = {key, mixed};

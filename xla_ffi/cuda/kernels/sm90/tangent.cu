@@ -34,7 +34,7 @@ struct Sums {
 
 DEVICE RowStats stats_of(const QueryWalk<Rows>& walk, int row) {
   const auto [batch, token, head] = walk.row(row);
-  return RowStats::of(walk.p, batch, token, head, 0);
+  return RowStats::of(walk.p, batch, token, Residuals::of(walk.p, batch, token, head), 0);
 }
 
 // The tangent of a score. `dot` is the product itself wherever the scale moves.
