@@ -186,13 +186,15 @@ void ForwardSm90(const Launcher& launcher, const ForwardProblem& problem) {
 void RunTasksSm90(const Launcher& launcher, const std::string& role, const Problem& problem, const Params& params,
                   const Tasks& tasks, int64_t most_jobs) {
   QueryMajor plan = PlanRows(problem, launcher.Setting(role + "_packed_heads"));
+  const int64_t in_pairs = 2 / ByteWidth(problem.key_dtype);  // the tensor maps count in 16 bits
+  const int64_t head_size = problem.head_size / in_pairs, value_size = problem.value_size / in_pairs;
   if (problem.page_table) {
     const int box = launcher.Setting(role + "_box_keys");
-    plan.key = PoolMap(problem, problem.key, 0, problem.head_size, problem.head_size, box);
-    plan.value = PoolMap(problem, problem.value, problem.pool.side, problem.value_size, problem.value_row_size, box);
+    plan.key = PoolMap(problem, problem.key, 0, head_size, head_size, box);
+    plan.value = PoolMap(problem, problem.value, problem.pool.side, value_size, problem.value_row_size / in_pairs, box);
   } else {
-    plan.key = TokenMap(KeySide(problem, problem.key, problem.head_size), tasks.tile_keys);
-    plan.value = TokenMap(KeySide(problem, problem.value, problem.value_size), tasks.tile_keys);
+    plan.key = TokenMap(KeySide(problem, problem.key, head_size), tasks.tile_keys);
+    plan.value = TokenMap(KeySide(problem, problem.value, value_size), tasks.tile_keys);
   }
   plan.schedule.inner_units = DivisorOf(problem.heads / plan.packed_heads);
   plan.tasks = tasks;

@@ -28,7 +28,8 @@ def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
     is_long = reach >= 4 * _LEAST_SPLIT_KEYS
     if _is_decoding(spec, operands, architecture):
         return is_long and sizes.batch > decode.MAX_SPLIT_BATCH * spec.devices and operands.key_lengths is not None
-    if spec.page_size is not None and _is_for_hopper(spec, operands, architecture):
+    needs_tasks_on_hopper = spec.page_size is not None or operands.key.dtype.itemsize == 1
+    if needs_tasks_on_hopper and _is_for_hopper(spec, operands, architecture):
         return True
     blocks = order.local_units(spec, sizes) * ceil_div(sizes.queries * sizes.group, 128)
     return is_long and 2 * blocks <= order.MULTIPROCESSORS and operands.bias is None
@@ -63,6 +64,8 @@ def _hopper_tiles(spec: Spec, operands: Operands) -> tuple[Traits, tiles.QueryTi
     queries = ceil_div(operands.query.shape[-3], paging.sequences(operands))
     is_mostly_decodes = operands.query_starts is not None and queries <= traits.tokens
     chosen = tiles.for_tasks(traits, None if is_mostly_decodes else queries, spec.batch_invariant)
+    if operands.key.dtype.itemsize == 1:
+        chosen = tiles.for_eight_bits(traits)
     return traits, tiles.fit_query_tiles(chosen, traits, backward=False)
 
 
@@ -80,7 +83,7 @@ def _is_decoding(spec: Spec, operands: Operands, architecture: int) -> bool:
 
 
 def _is_for_hopper(spec: Spec, operands: Operands, architecture: int) -> bool:
-    if not sm90.serves(spec, operands, architecture):
+    if not (sm90.serves(spec, operands, architecture) or sm90.widens(spec, operands, architecture)):
         return False
     if spec.batch_invariant:  # the two families round differently, so shapes must not choose between them
         return True
@@ -92,13 +95,14 @@ def _is_for_hopper(spec: Spec, operands: Operands, architecture: int) -> bool:
 def _add_hopper(launch: Launch, spec: Spec, operands: Operands) -> None:
     sizes, (traits, chosen) = Sizes.of(spec, operands), _hopper_tiles(spec, operands)
     box = _box_keys(spec, operands, chosen.keys)
+    widens, width = operands.key.dtype.itemsize == 1, common.round_up(sizes.value_size, 16)
     launch.programs["hopper"] = program.of(
         "forward_wide" if traits.slices > 1 else "forward",
         launch.architecture,
         spec,
         operands,
-        (chosen.keys,),
-        **sm90.pipeline(chosen),
+        (chosen.keys, *((128, width - 128) if widens and width > 128 else ())),
+        **sm90.pipeline(chosen, has_adder=widens),
         kTakeTurns=chosen.take_turns,
         kKeyTile=chosen.keys,
         kBiasStages=0,

@@ -120,7 +120,9 @@ class Variant:
     def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Variant":
         target = detect(spec.platform)
         options = (spec.softcap, spec.score_mod, operands.scale, operands.bias, operands.alibi_slopes)
-        folds = all(one is None for one in options) and 2**-60 < spec.scale < 2**60 and operands.query.dtype.itemsize == 2
+        folds = (
+            all(one is None for one in options) and 2**-60 < spec.scale < 2**60 and operands.query.dtype.itemsize == 2
+        )
         return cls(spec, target, kernel, choose(target, kernel, paging.as_tokens(spec, operands)), batch_shape, folds)
 
     @property

@@ -29,8 +29,8 @@ class Tiles(NamedTuple):
 # 243 of 255 registers before any option adds to them.
 _HALF: dict[Target, dict[Kernel, dict[int, Tiles]]] = {
     Target.SM90: {
-        "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
-        "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2)},
+        "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
+        "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2)},
         "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(32, 32, 8, 2)},
     },
     Target.SM80: {

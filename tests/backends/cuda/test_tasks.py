@@ -5,7 +5,7 @@ import pytest
 from contract.calls import FP16, dense, mask, paged, segments
 from contract.checking import Expected, check
 from contract.running import run
-from contract.steps import E4M3, step
+from contract.steps import E4M3, INT8, step
 
 pytestmark = pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"], indirect=True)
 
@@ -30,6 +30,16 @@ STEPS = {
         sequences=[(1, 9000), (50, 5000)], heads=(4, 1), mask_mod=lambda b, h, q, k: (k > 2999) & (k // 128 % 3 != b)
     ),
     "splits_of_eight_bits": dict(sequences=[(1, 2500), (40, 2100)], cache=E4M3, scales="token", sinks=True),
+    "eight_bit_prefill": dict(
+        sequences=[(300, 1300), (1, 900), (70, 70)], heads=(8, 2), d=128, cache=E4M3, scales="head"
+    ),
+    "eight_bit_rows_in_a_window": dict(
+        sequences=[(150, 1000), (1, 700)], d=80, cache=INT8, scales="token", layout="stacked", local_window_size=300
+    ),
+    "wide_eight_bit_rows": dict(sequences=[(90, 600)], d=256, dtype=FP16, cache=INT8, scales="token", softcap=20.0),
+    "eight_bits_and_a_mask_mod": dict(
+        sequences=[(90, 1200)], d=64, cache=E4M3, scales="token", mask_mod=lambda b, h, q, k: k // 100 % 3 == 0
+    ),
 }
 
 

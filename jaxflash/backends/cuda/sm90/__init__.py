@@ -18,6 +18,15 @@ def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
     return architecture == device.HOPPER and spec.implementation != "cuda_sm80" and has_16_bits
 
 
+def widens(spec: Spec, operands: Operands, architecture: int) -> bool:
+    """Whether the forward kernel can read this 8-bit cache, in tasks. The copy engine moves rows in 16 bytes."""
+    sizes = operands.query.shape[-1], operands.value.shape[-1]
+    fits = common.slices(operands) == 1 and not any(size % 16 for size in sizes) and not spec.batch_invariant
+    return (
+        operands.key.dtype.itemsize == 1 and fits and serves(spec, operands._replace(key=operands.query), architecture)
+    )
+
+
 def kernel(spec: Spec, operands: Operands) -> str:
     traits = Traits.of(spec, operands)
     chosen = tiles.forward(traits)
@@ -143,6 +152,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
+        kRowsInRegisters=chosen.rows_in_registers,
         kLean=chosen.lean and wanted.key,
         kWantsQuery=chosen.sums_queries,
         kWantsKey=wanted.key,
@@ -163,8 +173,6 @@ def pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
         "kKeyStages": chosen.key_stages,
-        "kHeldHeadColumns": chosen.held_columns[0],
-        "kHeldValueColumns": chosen.held_columns[1],
         "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers + has_adder]),
         "kAdderRegisters": _ADDER_REGISTERS * has_adder,
     }

@@ -33,18 +33,18 @@ def serves(spec: Spec, operands: Operands, direction: Gradients, wanted: Wanted 
 
 
 def tangent(spec: Spec, operands: Operands, architecture: int, direction: Gradients) -> Launch:
-    chosen = tangent_tiles(Traits.of(spec, operands))
+    chosen, rows_in_registers = tangent_tiles(Traits.of(spec, operands))
     launch = sm90.forward(spec, operands, architecture, chosen)
     others = {"kBiasMoves": direction.bias is not None, "kScaleMoves": direction.scale is not None}
-    _replace(launch, "forward", "tangent", direction, **others)
+    _replace(launch, "forward", "tangent", direction, kRowsInRegisters=rows_in_registers, **others)
     return dataclasses.replace(launch, target="jaxflash_sm90_tangent")
 
 
 def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted, direction: Gradients) -> Launch:
-    chosen = second_order_tiles(Traits.of(spec, operands))
+    chosen, rows_in_registers = second_order_tiles(Traits.of(spec, operands))
     launch = sm90.backward(spec, operands, architecture, wanted, chosen)
     if wanted.query:
-        _replace(launch, "queries", "second_order_queries", direction)
+        _replace(launch, "queries", "second_order_queries", direction, kRowsInRegisters=rows_in_registers)
     if wanted.key or wanted.value:
         # Narrow tiles leave the consumers registers to spare, and a producer that walks a mask needs them.
         registers = 56 if chosen.keys.queries < 64 else chosen.keys.producer_registers
@@ -52,17 +52,19 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted, 
     return launch
 
 
-def tangent_tiles(traits: Traits) -> QueryTiles:
+def tangent_tiles(traits: Traits) -> tuple[QueryTiles, bool]:
+    """The tiles, and whether the queries stay in registers."""
     consumers, keys = 2 if traits.options or traits.has_segments else 3, 64 if traits.options < 3 else 32
-    return QueryTiles(consumers, keys, 2, 3) if traits.size == 64 else QueryTiles(consumers, keys, 1, 2)
+    return QueryTiles(consumers, keys, 2, 3) if traits.size == 64 else QueryTiles(consumers, keys, 1, 2), False
 
 
-def second_order_tiles(traits: Traits) -> BackwardTiles:
+def second_order_tiles(traits: Traits) -> tuple[BackwardTiles, int]:
+    """The tiles, and how many of Q and dO the kernel for the queries keeps in registers."""
     if traits.size == 64:
-        return BackwardTiles(QueryTiles(2, 64, 2, 3), KeyTiles(128, 64, 1, 3))
+        return BackwardTiles(QueryTiles(2, 64, 2, 3), KeyTiles(128, 64, 1, 3)), 0
     if traits.options or traits.has_segments:
-        return BackwardTiles(QueryTiles(2, 32, 1, 3), KeyTiles(128, 32, 1, 3))
-    return BackwardTiles(QueryTiles(2, 64, 1, 2, held_columns=(128, 0)), KeyTiles(128, 64, 1, 2, producer_registers=24))
+        return BackwardTiles(QueryTiles(2, 32, 1, 3), KeyTiles(128, 32, 1, 3)), 0
+    return BackwardTiles(QueryTiles(2, 64, 1, 2), KeyTiles(128, 64, 1, 2, producer_registers=24)), 1
 
 
 def _replace(launch: Launch, role: str, source: str, direction: Gradients, **constants: Constant) -> None:

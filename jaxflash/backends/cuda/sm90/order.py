@@ -16,7 +16,6 @@ from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
 
 _L2_BUDGET = 16 * 2**20
 _ALL_UNITS = 2**30
-_PAIRS = True
 _MOST_SIMULATED_JOBS = 2**17
 _MOST_SORTED_JOBS = 2**14
 
@@ -130,9 +129,6 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
     unit_bytes = sizes.group * sizes.queries * (sizes.head_size * (2 + 4 * tiles.sums_queries) + sizes.value_size * 2)
     long_walks = traits.window is None
     can_pair = long_walks and not is_irregular and steps[0] > 2 * steps[-1]
-    # Most masks and lengths leave a shape that pairs even out, or do no harm to.
-    must_pair = _PAIRS and long_walks and is_irregular and units * len(steps) > 2 * MULTIPROCESSORS
-    can_pair = can_pair or must_pair
     batch_inner = _shares_bias_across_batch(operands, traits, sizes)
 
     def section(paired: bool) -> int:
@@ -152,20 +148,20 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         # Unpaired, a round takes a few tiles of every unit, so with many units few blocks share what they read. That
         # costs most where wide rows of dQ are summed in L2.
         if can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET:
-            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * (1 if tiles.sums_queries and traits.size > 64 else 1 / 3)
+            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * (1 if tiles.sums_queries and traits.size > 64 else 1 / 6)
         return span + _SHARING_COST * (sharing.shared_jobs > 0)
 
     def ways(paired: bool) -> list[Sharing]:
         jobs = units * ceil_div(len(steps), 1 + paired)
         # Sorting puts the short jobs last, so where lengths depend on the data all jobs are shared or none is.
-        wholes = {0} if is_irregular and not paired else makespan.full_rounds(jobs) - {jobs}
+        wholes = {0} if is_irregular else makespan.full_rounds(jobs) - {jobs}
         if can_pair and jobs <= _MOST_CUT_ROUNDS * MULTIPROCESSORS:
             wholes.add(0)  # the longest tile may outlast all the rest
         return [Sharing(paired), *(Sharing(paired, jobs - whole, n) for whole in sorted(wholes) for n in _SHARES)]
 
     chosen = Sharing(can_pair)
     if units * len(steps) < (1 + can_pair) * _MOST_SHARED_ROUNDS * MULTIPROCESSORS:
-        chosen = min((way for paired in sorted({must_pair, can_pair}) for way in ways(paired)), key=cost)
+        chosen = min((way for paired in sorted({False, can_pair}) for way in ways(paired)), key=cost)
     # Tiles that are not on the same queries are a few apart, which is a few steps only within one head.
     slides = spec.left is not None and spec.right is not None and spec.left + spec.right < 0.75 * sizes.queries
     # A long job that is drawn late leaves the card idle, unless there are many rounds.
@@ -177,7 +173,7 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         alternates=can_pair,
         heads_inner=long_walks and (can_pair or is_irregular) and not slides and not batch_inner,
         room=ceil_div(chosen.shared_jobs, units),
-        sorted_jobs=ceil_div(len(steps), 1 + chosen.paired) * (sorts and not batch_inner),
+        sorted_jobs=len(steps) * (sorts and not batch_inner),
         **chosen._asdict(),
     )
 

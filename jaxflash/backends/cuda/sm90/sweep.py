@@ -58,7 +58,7 @@ def forward_variants(chosen: QueryTiles) -> list[QueryTiles]:
 
 def backward_variants(chosen: BackwardTiles) -> list[BackwardTiles]:
     split = replace(chosen.keys, lean=False, sums_queries=False)
-    keys = [chosen.keys, replace(chosen.keys, held_columns=(0, 0))]
+    keys = [chosen.keys, replace(chosen.keys, rows_in_registers=0)]
     if chosen.keys.keys == 128:  # the kernel for wide heads cannot sum dQ
         keys.append(replace(chosen.keys, lean=True, sums_queries=True))
     variants = [chosen._replace(keys=one) for one in keys]

@@ -25,7 +25,6 @@ class QueryTiles:
     band_keys: int = 0  # forward only: how many of the keys one consumer takes, if one tile holds the whole window
     take_turns: bool = False  # forward only: whether consumers issue their products in a fixed order
     writes_stats: bool = False  # dQ only
-    held_columns: tuple[int, int] = (0, 0)  # of the queries and of dO, which stay in registers
     producer_registers: int = 40
 
 
@@ -37,7 +36,7 @@ class KeyTiles:
     queries: int
     key_stages: int = 1
     query_stages: int = 4  # at most: see `fit_key_tiles`
-    held_columns: tuple[int, int] = (0, 0)  # of the keys and the values, which stay in registers
+    rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
     lean: bool = False  # whether S and dP share their registers
     sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
@@ -54,7 +53,7 @@ def forward(traits: Traits) -> QueryTiles:
     if traits.slices > 1:
         return QueryTiles(1, 64 if traits.options < 3 else 32, query_stages=1)
     if traits.only_bias and size == 64:
-        return QueryTiles(4, 64, bias_stages=3)
+        return QueryTiles(3, 128) if traits.suits_three else QueryTiles(4, 64, bias_stages=3)
     if traits.options == 1 and size == 64 and not traits.has_bias:
         return QueryTiles(3 if traits.has_segments else 4, 64)
     if size == 128 and (traits.only_bias or traits.one_light_option or traits.nearly_plain):
@@ -67,6 +66,8 @@ def forward(traits: Traits) -> QueryTiles:
         return band
     if size == 64:
         return QueryTiles(4, _even_tile(traits, 4, 64)) if traits.short else QueryTiles(3, 128)
+    if size == 128 and traits.tiny:
+        return QueryTiles(2, _even_tile(traits, 2, 128), query_stages=1, take_turns=True)
     if size == 128:
         return QueryTiles(3, _even_tile(traits, 3, 64), take_turns=True)
     return QueryTiles(2, 96 if size == 192 else 80, query_stages=1, take_turns=True)
@@ -84,23 +85,33 @@ def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> Que
     return tiles
 
 
+def for_eight_bits(traits: Traits) -> QueryTiles:
+    """For tasks over an 8-bit cache. The warpgroup that widens it leaves registers for two consumers."""
+    if traits.size > 128:
+        return QueryTiles(2, 32 if traits.options else 64, 1, 3, take_turns=True)
+    return QueryTiles(2, 64 if traits.options else 128, 1, 3, take_turns=True)
+
+
 def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTiles:
     size = traits.size
     if traits.slices > 1:  # 64 rows of one side take more than half of shared memory
         return BackwardTiles(QueryTiles(1, 16, 1), KeyTiles(64, 16, consumers=1, producer_registers=56))
+    if size == 192 and traits.value_size <= 128 and not (traits.options or traits.has_segments):
+        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, lean=True, producer_registers=24))
     if size > 128:
         keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
         return BackwardTiles(QueryTiles(2, keys, 1), KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
 
     # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
-    fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout)
+    fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout or traits.tiny)
     # The gradients of a `score_mod`'s arrays are summed where dQ is, if there are registers for that.
     fused = fused and (not wanted.captured or (traits.nearly_plain and size == 64))
     if traits.nearly_plain and fused:
         summing = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
         return BackwardTiles(QueryTiles(2, 64, 1), summing)
     if traits.only_bias and size == 64:
-        return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
+        queries = QueryTiles(3 if traits.suits_three else 2, 64, writes_stats=True)
+        return BackwardTiles(queries, KeyTiles(128, 64, 2, sums_queries=fused))
     if traits.options and size == 64:
         fused = fused and traits.options == 1 and not (wanted.bias or wanted.scale)
         return BackwardTiles(QueryTiles(2, 64, writes_stats=True), KeyTiles(128, 64, 2, sums_queries=fused))
@@ -112,7 +123,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
         return BackwardTiles(QueryTiles(2, 64 if traits.options < 5 else 32, 1), KeyTiles(128, 32))
     if size == 64:
         queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
-        return BackwardTiles(queries, KeyTiles(128, 64, 2, held_columns=(64, 64), lean=True, sums_queries=fused))
+        return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, sums_queries=fused))
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
     if fused:
         return BackwardTiles(queries, KeyTiles(128, 64, lean=True, sums_queries=True))

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 from jaxflash.backends.cuda import common, functions
 from jaxflash.backends.cuda.common import Sizes, round_up
+from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.core.spec import Operands, Spec
 
 # Lengths matter only through these classes, so nearly every new length reuses compiled kernels.
 _BRIEF_KEYS = 1024
 _SHORT_KEYS = 2048
+_TINY_ROWS = 128 * MULTIPROCESSORS
 
 
 class Traits(NamedTuple):
@@ -20,6 +22,8 @@ class Traits(NamedTuple):
     window: int | None  # the keys that one query can see, if the window alone makes it brief
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
     short: bool  # whether it sees so few that starting and finishing a tile matter
+    tiny: bool  # whether it is brief, and all queries make less than one tile for each multiprocessor
+    suits_three: bool  # whether tiles of three consumers leave far fewer of a head's rows unused than those of four
     offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
@@ -34,7 +38,7 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec, operands: Operands) -> "Traits":
-        sizes, bias = Sizes.of(spec, operands), operands.bias
+        sizes, bias, heads = Sizes.of(spec, operands), operands.bias, operands.query.shape[-2]
         window = None if spec.left is None or spec.right is None else spec.left + spec.right + 1
         if window is not None and not 0 < window <= _BRIEF_KEYS + 1:
             window = None
@@ -67,6 +71,8 @@ class Traits(NamedTuple):
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
+            tiny=sizes.keys <= _BRIEF_KEYS and sizes.batch * sizes.queries * heads <= _TINY_ROWS * spec.devices,
+            suits_three=round_up(sizes.queries, 192) < 0.85 * round_up(sizes.queries, 256),
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,

@@ -93,7 +93,8 @@ DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool h
   commit_copies();
 
   // All loads come first, so that they wait together.
-  const Residuals residuals[] = {Residuals::of(p, batch, own_query(0), head), Residuals::of(p, batch, own_query(1), head)};
+  const Residuals residuals[] = {Residuals::of(p, batch, own_query(0), head),
+                                 Residuals::of(p, batch, own_query(1), head)};
   const float out_dots[] = {out_dot(p, own, own_query(0)), out_dot(p, own, own_query(1))};
   Line<Side::kQuery> lines[2];
   RowStats stats[2];

@@ -193,18 +193,18 @@ DEVICE void consume(const Params& p, const BiasMajor& plan, Shared& shared, int 
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_bias(const __grid_constant__ Params p,
                                                                         const __grid_constant__ BiasMajor plan) {
-  extern __shared__ Shared shared[];
+  Shared& shared = block_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared->operand_ring.init(1, kConsumerWarps);
-    shared->bias_ring.init(1, 1);
-    for (Barrier& written : shared->results) written.init(kConsumerWarps);
+    shared.operand_ring.init(1, kConsumerWarps);
+    shared.bias_ring.init(1, 1);
+    for (Barrier& written : shared.results) written.init(kConsumerWarps);
   }
   split_roles(
       [&](int warp) {
-        if (warp == 0) produce(p, plan, *shared);
-        if (warp == 1) store_results(plan, *shared);
+        if (warp == 0) produce(p, plan, shared);
+        if (warp == 1) store_results(plan, shared);
       },
-      [&](int consumer) { consume(p, plan, *shared, consumer); });
+      [&](int consumer) { consume(p, plan, shared, consumer); });
 }
 
 // One block for each eight keys of a tile.

@@ -157,8 +157,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     find_stats(walk, stats);
     float d_query[Slice<kHeadSize>::kWidth / 2] = {}, d_scale[2] = {};
     OpenSums open_sums;
-    Stationary<QueryTile, kHeldHeadColumns> queries(walk.rows().query, 0);
-    Stationary<OutTile, kHeldValueColumns> d_outs(walk.rows().outs[0], 0);
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
       if (tile < walk.begin || tile >= walk.end) {
@@ -172,9 +170,9 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       const KeyStep step = walk.step(tile);
       if constexpr (kSlices == 1) {
         begin_products();
-        queries.times_transpose(dots, walk.keys(walk.use));
+        multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
         commit_products();
-        d_outs.times_transpose(d_weights, walk.values(walk.use));
+        multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
         commit_products();
       } else {
         share_products(walk, dots, d_weights);
@@ -186,7 +184,6 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         commit_products();
         await_products<0>(d_query);
       }
-      queries.keep_alive(plan.zero), d_outs.keep_alive(plan.zero);
       walk.release_bias(walk.use);
       shared.key_ring.release(walk.use++);
     }

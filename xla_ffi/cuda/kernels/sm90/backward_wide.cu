@@ -14,11 +14,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 && kConsumerGroups == 2);
 
-using Keys = Stationary<KeyTile, kHeldHeadColumns>;
-using Values = Stationary<ValueTile, kWantsKey ? kHeldValueColumns : 0>;
-
 struct StepView {
-  u32 use, stage;
+  u32 use, stage, key_stage;
   int batch, slice;
   Lines& lines;
 
@@ -32,13 +29,13 @@ struct StepView {
   }
 };
 
-DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, const Keys& keys, KeyGradient<false>::Values& d_value) {
+DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view, KeyGradient<false>::Values& d_value) {
   KeyMajorBuffers& buffers = shared.buffers;
   float dots[kQueryTile / 2];
   u32 weights[kQueryTile / 4];
   const EarlyStat lses(shared.control.steps[view.stage].lse);
   begin_products();
-  keys.times_transpose(dots, buffers.queries[view.stage]);
+  multiply_by_transpose(dots, buffers.keys[view.key_stage], 0, buffers.queries[view.stage]);
   commit_products();
   const Step step = view.start(p, shared);
   await_products<0>(dots);
@@ -60,13 +57,13 @@ DEVICE void add_to_values(const Params& p, Shared& shared, const StepView& view,
   }
 }
 
-DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, const Values& values, KeyGradient<true>::Values& d_key) {
+DEVICE void add_to_keys(const Params& p, Shared& shared, const StepView& view, KeyGradient<true>::Values& d_key) {
   KeyMajorBuffers& buffers = shared.buffers;
   float d_weights[kQueryTile / 2], factors[kQueryTile / 2];
   u32 d_dots[kQueryTile / 4];
   const EarlyStat deltas(shared.control.steps[view.stage].delta);
   begin_products();
-  values.times_transpose(d_weights, buffers.d_outs[view.stage]);
+  multiply_by_transpose(d_weights, buffers.values[view.key_stage], 0, buffers.d_outs[view.stage]);
   commit_products();
   const Step step = view.start(p, shared);
   shared.factor_ring.await_full(view.use);
@@ -91,19 +88,14 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
     Lines lines;
     find_lines(p, work, work.first_key, lines);
-    auto rows = [&] {
-      if constexpr (kForKeys) return Values(shared.buffers.values[key_stage], 0);
-      else return Keys(shared.buffers.keys[key_stage], 0);
-    }();
     typename KeyGradient<kForKeys>::Values sums = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) {
       const u32 stage = control.query_ring.stage(use);
       control.query_ring.await_full(use);
-      const StepView view{use, stage, work.batch, plan.slice, lines};
-      if constexpr (!kForKeys) add_to_values(p, shared, view, rows, sums);
-      if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, rows, sums);
-      rows.keep_alive(plan.zero);
+      const StepView view{use, stage, key_stage, work.batch, plan.slice, lines};
+      if constexpr (!kForKeys) add_to_values(p, shared, view, sums);
+      if constexpr (kForKeys && kWantsKey) add_to_keys(p, shared, view, sums);
       __syncwarp();
       control.query_ring.release(use);
     }
@@ -115,13 +107,13 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared) {
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_keys(const __grid_constant__ Params p,
                                                                         const __grid_constant__ KeyMajor plan) {
-  extern __shared__ Shared shared[];
+  Shared& shared = block_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared->control.init();
-    shared->factor_ring.init(4, 4);
+    shared.control.init();
+    shared.factor_ring.init(4, 4);
   }
-  split_roles([&](int warp) { assist_key_major(p, plan, shared->buffers, shared->control, warp); },
-              [&](int consumer) { consumer ? consume<true>(p, plan, *shared) : consume<false>(p, plan, *shared); });
+  split_roles([&](int warp) { assist_key_major(p, plan, shared.buffers, shared.control, warp); },
+              [&](int consumer) { consumer ? consume<true>(p, plan, shared) : consume<false>(p, plan, shared); });
 }
 
 }  // namespace jaxflash::cuda

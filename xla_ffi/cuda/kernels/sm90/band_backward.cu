@@ -158,7 +158,8 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
   for (int index = 0; index < 2; ++index) {
     const auto [query, head] = own_row(run, consumer, index, token);
     lines[index].set_token(p, run.batch, query);
-    stats[index] = RowStats::of(p, run.batch, query, Residuals::of(p, run.batch, query, head), quad_sum(out_dots[index]));
+    stats[index] =
+        RowStats::of(p, run.batch, query, Residuals::of(p, run.batch, query, head), quad_sum(out_dots[index]));
     d_sinks[index] -= stats[index].sink_weight(sink_of(p, run.batch, head)) * stats[index].delta;
   }
 
@@ -253,20 +254,20 @@ DEVICE void consume(const Params& p, const Band& band, Shared& shared, int consu
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_band(const __grid_constant__ Params p,
                                                                         const __grid_constant__ Band band) {
-  extern __shared__ Shared shared[];
+  Shared& shared = block_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared->row_ring.init(1, kConsumerWarps);
-    shared->value_ring.init(1, kConsumerWarps);
+    shared.row_ring.init(1, kConsumerWarps);
+    shared.value_ring.init(1, kConsumerWarps);
   }
   if constexpr (kStepRows < kBandRows) {  // the rows left over are summed too
-    for (int i = threadIdx.x; i < sizeof(shared->rows) / 16; i += kThreads)
-      reinterpret_cast<uint4*>(shared->rows)[i] = {};
+    for (int i = threadIdx.x; i < sizeof(shared.rows) / 16; i += kThreads)
+      reinterpret_cast<uint4*>(shared.rows)[i] = {};
   }
   split_roles(
       [&](int warp) {
-        if (warp == 0) produce(p, band, *shared);
+        if (warp == 0) produce(p, band, shared);
       },
-      [&](int consumer) { consume(p, band, *shared, consumer); });
+      [&](int consumer) { consume(p, band, shared, consumer); });
 }
 
 // One block for each run. It adds up the seam at the run's start or, for the first run, the gradient of the sinks.

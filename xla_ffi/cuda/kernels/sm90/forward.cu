@@ -4,11 +4,14 @@
 // While one consumer is in its products, the others are in softmax.
 #include "common/dropout.cuh"
 #include "sm90/forward_rows.cuh"
+#include "sm90/widening.cuh"
 
 namespace jaxflash::cuda {
 
 // Turns dot products into the values of their scores.
-DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2]) {
+DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, const StoredScales<Rows>& stored,
+                          float (&scores)[kKeyTile / 2]) {
+  stored.apply_to_dots(scores);
   const auto apply = [&](int i, float bias) {
     // A thread's second row is then eight tokens after its first, and shares all that it computes or looks up.
     const int shifts = kAlongDiagonals ? row_of(i) : 0;
@@ -24,16 +27,29 @@ DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[k
 inline constexpr bool kScoresFirst = kFactoredScores && !kPlainScores;
 
 template <bool kFirst>
-DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, float (&scores)[kKeyTile / 2], Softmax& softmax,
-                  u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
+DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, const StoredScales<Rows>& stored, float (&scores)[kKeyTile / 2],
+                  Softmax& softmax, u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
   const Params& p = walk.p;
-  if constexpr (kFirst || !kScoresFirst) apply_options(walk, step, scores);
+  if constexpr (kFirst || !kScoresFirst) apply_options(walk, step, stored, scores);
   hide<kKeyTile>(p, scores, walk.lines, step.first_key, step.mixed);
   softmax.add<kFirst>(p, scores, out, [&](int i, float low, float high) { weights[i / 2] = pack<Element>(low, high); });
   if constexpr (kHasDropout) {
     draw_dropout<kKeyTile>(p, walk.lines, step.first_key, [&](int i, bool is_kept) {
       if (!is_kept) weights[i / 2] &= i % 2 ? 0x0000FFFF : 0xFFFF0000;
     });
+  }
+}
+
+// Beside a widening warpgroup, threads start with 128 registers, and no one instruction may name more.
+template <int kWidth = kValueWidth>
+DEVICE void add_values(float (&out)[kValueWidth / 2], const u32 (&weights)[kKeyTile / 4], const ValueTile& values) {
+  if constexpr (kEightBits && kWidth > 128) {
+    const auto* const first = reinterpret_cast<const Tile<kKeyTile, 128>*>(&values);
+    multiply_add(reinterpret_cast<float (&)[64]>(out), weights, *first);
+    multiply_add(reinterpret_cast<float (&)[kWidth / 2 - 64]>(out[64]), weights,
+                 *reinterpret_cast<const Tile<kKeyTile, kWidth - 128>*>(first + 1));
+  } else {
+    multiply_add(out, weights, values);
   }
 }
 
@@ -48,13 +64,14 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
   while (walk.next()) {
     float out[kValueWidth / 2] = {};
     Softmax softmax;
+    const StoredScales stored(walk);
     for (int row = 0; !kScoresHaveUnit && row < 2; ++row)  // so that an empty row lets its warp fold the pivot
       if (walk.lines[row].reach.span.end == 0) softmax.pivot[row] = 0;
 #pragma unroll 1
     for (int tile = 0; tile < walk.begin; ++tile) pass_turn(tile), walk.skip();
 
     if (walk.begin < walk.end) {
-      Stationary<QueryTile, kHeldHeadColumns> queries(walk.rows().query, 0);
+      const QueryTile& query = walk.rows().query;
       u32 weights[kKeyTile / 4];
       {
         float scores[kKeyTile / 2];
@@ -62,11 +79,11 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         shared.key_ring.await_full(walk.use);
         const KeyStep step = walk.step(walk.begin);
         begin_products();
-        queries.times_transpose(scores, walk.keys(walk.use));
+        multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
         commit_products();
         await_products<0>(scores);
         shared.key_ring.release(walk.use);
-        weigh<true>(walk, step, scores, softmax, weights, out);
+        weigh<true>(walk, step, stored, scores, softmax, weights, out);
       }
 #pragma unroll 1
       for (int tile = walk.begin + 1; tile < walk.end; ++tile) {
@@ -78,18 +95,18 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         turns.take();
         begin_products(weights, out);
         const auto start_scores = [&] {
-          queries.times_transpose(scores, walk.keys(walk.use));
+          multiply_by_transpose(scores, query, 0, walk.keys(walk.use));
           commit_products();
         };
         if constexpr (kScoresFirst) start_scores();
-        multiply_add(out, weights, walk.values(previous));
+        add_values(out, weights, walk.values(previous));
         commit_products();
         if constexpr (!kScoresFirst) start_scores();
         turns.hand_on();
         if constexpr (kScoresFirst) {
           await_products<1>(scores);
           shared.key_ring.release(walk.use);
-          apply_options(walk, step, scores);
+          apply_options(walk, step, stored, scores);
           pin(scores);
           await_products<0>(out);
           shared.value_ring.release(previous);
@@ -100,12 +117,11 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
           await_products<0>(scores, out);
           shared.key_ring.release(walk.use);
         }
-        weigh<false>(walk, step, scores, softmax, weights, out);
-        queries.keep_alive(plan.zero);
+        weigh<false>(walk, step, stored, scores, softmax, weights, out);
       }
       shared.value_ring.await_full(walk.use);
       begin_products(weights, out);
-      multiply_add(out, weights, walk.values(walk.use));
+      add_values(out, weights, walk.values(walk.use));
       commit_products();
       await_products<0>(out);
       walk.release_bias(walk.use);
@@ -114,13 +130,14 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
 #pragma unroll 1
     for (int tile = walk.end; tile < walk.tiles; ++tile) pass_turn(tile), walk.skip();
 
+    stored.apply_to_output(out);
     kTasks ? store_task(walk, softmax, out) : RowEnding(walk, softmax).store(walk, out);
   }
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ Params p,
                                                                   const __grid_constant__ QueryMajor plan) {
-  run_query_major<Rows, consume>(p, plan);
+  run_query_major<Rows, consume, widen_tiles<Rows>>(p, plan);
 }
 
 }  // namespace jaxflash::cuda

@@ -36,8 +36,8 @@ struct Moving<T, true> : T {
 };
 
 // result = the tangent of rows x transpose(columns), or with kAdd result += that.
-template <bool kAdd = false, typename Rows, int kHeldColumns, typename Columns>
-DEVICE void multiply_moving(float (&result)[Columns::kRows / 2], const Stationary<Rows, kHeldColumns>& rows,
+template <bool kAdd = false, typename Rows, bool kInRegisters, typename Columns>
+DEVICE void multiply_moving(float (&result)[Columns::kRows / 2], const Stationary<Rows, kInRegisters>& rows,
                             const Columns& columns) {
   constexpr bool kRowsMove = Rows::kMoves;
   if constexpr (kRowsMove) multiply_by_transpose<kAdd>(result, rows.tile.tangent(), rows.first_row, columns);

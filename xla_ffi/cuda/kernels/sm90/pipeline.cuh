@@ -24,6 +24,16 @@ DEVICE int own_first_row() {
   return thread / 32 % 4 * 16 + thread % 32 / 4;
 }
 
+// The block's shared memory, which follows the kilobyte that the driver reserves. Given a symbol for it, ptxas works
+// the address out again in every round of a loop, from a special register that is slow to read.
+template <typename T>
+DEVICE T& block_memory() {
+  constexpr u32 kAddress = 1024;
+  extern __shared__ __align__(1024) u8 declared[];
+  if (shared_address(declared) != kAddress) __trap();
+  return *static_cast<T*>(__cvta_shared_to_generic(kAddress));
+}
+
 struct NoRole {
   DEVICE void operator()() const {}
 };

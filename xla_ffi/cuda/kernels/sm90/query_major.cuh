@@ -15,6 +15,14 @@ using KeyTile = Moving<Tile<kKeyTile, kHeadWidth>, kKeysMove>;
 using ValueTile = Either<kFp8, Fp8Values, Moving<Tile<kKeyTile, kValueWidth>, kValuesMove>>;
 using BiasTile = Tile<64 * kConsumers, kKeyTile>;
 
+inline constexpr int kWideningWarps = kEightBits ? kKeyTile / 32 : 0;  // see sm90/widening.cuh
+
+// What the copy engine fills of a tile of keys or values.
+template <typename T>
+DEVICE auto& as_stored(T& tile) {
+  return reinterpret_cast<Either<kEightBits, Tile<T::kRows, round_up(T::kColumns / 2, 16)>, T>&>(tile);
+}
+
 struct Work {
   int batch, first_head, first_token;
   int first_key;  // of the first tile walked
@@ -39,6 +47,7 @@ struct QueryMajorShared {
   Barrier results[kQueryStages];
   Ring<kKeyStages> key_ring, value_ring;
   Ring<kBiasRing> bias_ring;
+  Barrier landed[2][kEightBits ? kKeyStages : 1];  // keys and values that have yet to be widened
   Work work[kQueryStages];
   KeyStep steps[kKeyStages];  // with a boolean mask, which makes the walk irregular
   Task tasks[kQueryStages];
@@ -57,9 +66,10 @@ struct QueryMajorShared {
     static_assert(sizeof(*this) <= kMaxSharedBytes);
     if (threadIdx.x != 0) return;
     row_ring.init(1, 1);
-    for (Barrier& written : results) written.init(kConsumerWarps);
-    key_ring.init(1, kConsumerWarps);
-    value_ring.init(1, kConsumerWarps);
+    for (Barrier& written : results) written.init(kConsumerWarps + kWideningWarps);
+    key_ring.init(max(kWideningWarps, 1), kConsumerWarps);
+    value_ring.init(max(kWideningWarps, 1), kConsumerWarps);
+    for (int stage = 0; kEightBits && stage < kKeyStages; ++stage) landed[0][stage].init(1), landed[1][stage].init(1);
     if constexpr (kBiasStages) bias_ring.init(1, kConsumerWarps);
   }
 };
@@ -134,7 +144,8 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       const auto place = source.locate(p, key);
       if (mixed) prefetch_key_mask(p, batch, key, kKeyTile);
       shared.key_ring.await_empty(use);
-      place.load(shared.keys[stage], plan.key, shared.key_ring.filled(use), [&] {
+      Barrier& has_keys = kEightBits ? shared.landed[0][stage] : shared.key_ring.filled(use);
+      place.load(as_stored(shared.keys[stage]), plan.key, has_keys, [&] {
         if constexpr (kHasMask) shared.steps[stage] = {key, mixed};
       });
       if constexpr (kBiasStages) {
@@ -147,7 +158,8 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
       }
       if constexpr (!kValuesInKeys) shared.value_ring.await_empty(use);
       if constexpr (!kFp8 && !kValuesInKeys) {
-        place.load(shared.values[stage], plan.value, shared.value_ring.filled(use), [] {});
+        Barrier& has_values = kEightBits ? shared.landed[1][stage] : shared.value_ring.filled(use);
+        place.load(as_stored(shared.values[stage]), plan.value, has_values, [] {});
       } else if (kFp8 && elected()) {
         shared.value_ring.filled(use).expect(sizeof(ValueTile));
         const Fp8Values* const from = Fp8Values::stored(p, plan, batch, kv_head, key);
@@ -314,11 +326,11 @@ DEVICE void store_query_major(const QueryMajor& plan, QueryMajorShared<Rows>& sh
   }
 }
 
-// A kernel's whole body. Calls kConsume(p, plan, shared, consumer) in each consumer.
-template <typename Rows, auto kConsume>
+// A kernel's whole body. Calls kConsume(p, plan, shared, consumer) in each consumer, and for an 8-bit cache
+// kWiden(p, plan, shared) in one more warpgroup.
+template <typename Rows, auto kConsume, auto kWiden = nullptr>
 DEVICE void run_query_major(const Params& p, const QueryMajor& plan) {
-  extern __shared__ __align__(1024) u8 shared_bytes[];
-  auto& shared = *reinterpret_cast<QueryMajorShared<Rows>*>(shared_bytes);
+  auto& shared = block_memory<QueryMajorShared<Rows>>();
   if (threadIdx.x == 32) {
     prefetch_map(&plan.query), prefetch_map(&plan.key), prefetch_map(&plan.value);
     if constexpr (Rows::kHasResult) prefetch_map(&plan.result);
@@ -329,7 +341,10 @@ DEVICE void run_query_major(const Params& p, const QueryMajor& plan) {
         if (warp == 0) produce_query_major(p, plan, shared);
         if (warp == 1) store_query_major(plan, shared);
       },
-      [&](int consumer) { kConsume(p, plan, shared, consumer); });
+      [&](int consumer) { kConsume(p, plan, shared, consumer); },
+      [&] {
+        if constexpr (kEightBits) kWiden(p, plan, shared);
+      });
 }
 
 }  // namespace jaxflash::cuda

@@ -18,8 +18,8 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
     const int batch = uniform(work.batch);
     const Span reach = reach_of_tile<Side::kKey, kHasSegments>(p, batch, work.first_key + 64 * consumer, 64);
     const Span seen{uniform(reach.begin), uniform(reach.end)};
-    const Stationary<KeyTile, 0> keys(buffers.keys[key_stage], 64 * consumer);
-    const Stationary<ValueTile, 0> values(buffers.values[key_stage], 64 * consumer);
+    const Stationary<KeyTile, false> keys(buffers.keys[key_stage], 64 * consumer);
+    const Stationary<ValueTile, false> values(buffers.values[key_stage], 64 * consumer);
     float key_sums[kHeadWidth / 2] = {}, value_sums[kValueWidth / 2] = {};
 #pragma unroll 1
     for (const u32 first_use = use; use != first_use + steps; ++use) {
@@ -55,10 +55,10 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void second_order_keys(const __grid_constant__ Params p,
                                                                             const __grid_constant__ KeyMajor plan) {
-  extern __shared__ Shared shared[];
-  if (threadIdx.x == 0) shared->control.init();
-  split_roles([&](int warp) { assist_key_major(p, plan, shared->buffers, shared->control, warp); },
-              [&](int consumer) { consume(p, plan, *shared, consumer); });
+  Shared& shared = block_memory<Shared>();
+  if (threadIdx.x == 0) shared.control.init();
+  split_roles([&](int warp) { assist_key_major(p, plan, shared.buffers, shared.control, warp); },
+              [&](int consumer) { consume(p, plan, shared, consumer); });
 }
 
 }  // namespace jaxflash::cuda

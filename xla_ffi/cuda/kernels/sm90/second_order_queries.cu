@@ -51,8 +51,8 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       const auto [batch, token, head] = walk.row(row);
       stats[row] = RowStats::load(p, RowStats::index(p, batch, head, min(token, p.padded_queries - 1)));
     }
-    Stationary<QueryTile, kHeldHeadColumns> queries(walk.rows().query, 0);
-    Stationary<OutTile, kHeldValueColumns> d_outs(walk.rows().d_out, 0);
+    Stationary<QueryTile, (kRowsInRegisters > 0)> queries(walk.rows().query, 0);
+    Stationary<OutTile, (kRowsInRegisters > 1)> d_outs(walk.rows().d_out, 0);
     float sums[kHeadWidth / 2] = {}, no_value_sums[kValueWidth / 2];
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {

@@ -16,18 +16,11 @@ DEVICE void sort_jobs(const Schedule& schedule, LengthOf length_of) {
   __shared__ int class_sizes[32];
   const int warp = threadIdx.x / 32, lane = lane_index(), share = ceil_div(schedule.jobs, 32);
   const int end = min((warp + 1) * share, schedule.jobs);
-  const auto job_length = [&](int job) {
-    int length = 0;
-#pragma unroll 1
-    for (int half = 0; half <= schedule.paired; ++half)
-      if (const Assignment tile = locate(schedule, job, half); tile.rank >= 0) length += length_of(tile);
-    return length;
-  };
   const auto visit_own_jobs = [&](bool writes) {
     for (int first = warp * share; first < end; first += 32) {
       const int job = first + lane;
       // Lanes beyond the end form a class of their own.
-      const int kind = job < end ? __clz(job_length(job) | 1) : -1;
+      const int kind = job < end ? __clz(length_of(locate(schedule, job, false)) | 1) : -1;
       const u32 alike = __match_any_sync(kAllLanes, kind);
       const int place = job < end ? places[kind][warp] + __popc(alike << (31 - lane)) : 0;
       __syncwarp();

@@ -10,7 +10,7 @@ namespace jaxflash::cuda {
 
 using QueryTile = Moving<Tile<64, kHeadWidth>, kQueriesMove>;
 using OutTile = Tile<64, kValueWidth>;
-using Queries = Stationary<QueryTile, kHeldHeadColumns>;
+using Queries = Stationary<QueryTile, kRowsInRegisters>;
 
 inline constexpr bool kScoresMove = kDotsMove || kBiasMoves || kScaleMoves;
 

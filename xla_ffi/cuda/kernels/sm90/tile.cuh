@@ -185,18 +185,15 @@ DEVICE void multiply_transpose(float (&result)[32], const A& a, int a_slab, cons
     wgmma<1, 1, 1>(result, descriptor(left, A::rows_at(step)), descriptor(right, B::rows_at(step)));
 }
 
-// The 64 rows that a warpgroup multiplies by one tile after another. Their first kHeldColumns stay in registers, which
-// saves shared memory's bandwidth.
-template <typename T, int kHeldColumns>
+// The 64 rows that a warpgroup multiplies by one tile after another. Registers save shared memory's bandwidth.
+template <typename T, bool kInRegisters>
 struct Stationary {
-  static constexpr int kHeldSteps = (kHeldColumns < T::kColumns ? kHeldColumns : T::kColumns) / 16;
-
   const T& tile;
   int first_row;
-  u32 pairs[kHeldSteps ? 4 * kHeldSteps : 1];
+  u32 pairs[T::kColumns / 4];
 
   DEVICE Stationary(const T& tile, int first_row) : tile(tile), first_row(first_row) {
-    if constexpr (kHeldSteps) {
+    if constexpr (kInRegisters) {
       tile.read_all(pairs, first_row);
       pin(pairs);
     }
@@ -205,7 +202,7 @@ struct Stationary {
   // Call this in each round of a loop, once its product is done. ptxas 13.0 may take a product's loop-invariant
   // register operand for dead and overwrite it; one that seems to change is safe. `zero` is known only at run time.
   DEVICE void keep_alive(u32 zero) {
-    if constexpr (kHeldSteps) {
+    if constexpr (kInRegisters) {
       pin(pairs);
 #pragma unroll
       for (u32& pair : pairs) asm volatile("add.u32 %0, %0, %1;" : "+r"(pair) : "r"(zero));
@@ -214,17 +211,10 @@ struct Stationary {
 
   template <bool kAdd = false, typename B>
   DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
-    if constexpr (kHeldSteps == 0) {
-      multiply_by_transpose<kAdd>(result, tile, first_row, b);
+    if constexpr (kInRegisters) {
+      multiply_by_transpose<kAdd>(result, pairs, b);
     } else {
-      const u32 left = tile.described(first_row), right = b.described();
-      wgmma<kAdd, 0>(result, pairs, descriptor(right, 0));
-#pragma unroll
-      for (int step = 1; step < B::kColumns / 16; ++step) {
-        const u64 columns = descriptor(right, B::columns_at(step));
-        if (step < kHeldSteps) wgmma<1, 0>(result, pairs + 4 * step, columns);
-        if (step >= kHeldSteps) wgmma<1, 0, 0>(result, descriptor(left, T::columns_at(step)), columns);
-      }
+      multiply_by_transpose<kAdd>(result, tile, first_row, b);
     }
   }
 };
