@@ -49,7 +49,8 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
   const int64_t count =
       splits.budget ? std::min<int64_t>(splits.budget + p.batch - 1, problem.batch * splits.most) : p.batch;
   if (splits.budget) splits.partials = PartialRows(launcher, problem, count * p.queries * p.heads);
-  launcher.Launch({"decode", "decode"}, count * blocks_per_split, tiles.shared_bytes, p, splits);
+  const int shared_bytes = splits.budget ? launcher.Setting("spreading_shared") : tiles.shared_bytes;
+  launcher.Launch({"decode", "decode"}, count * blocks_per_split, shared_bytes, p, splits);
   if (splits.budget) Merge(launcher, problem, p, splits);
 }
 

@@ -59,7 +59,7 @@ TILES = {
         Tiles(128,  2,    False, 1,      4,    64,     32,  2),
         Tiles(256,  1,    False, 1,      2,    32,     32,  2),
         Tiles(128,  2,    False, 1,      2,    32,     32,  2),
-        Tiles(128,  1,    True,  3,      1,    16,     64,  2),
+        Tiles(64,   1,    True,  3,      1,    16,     64,  2),
         Tiles(128,  1,    False, 2,      1,    16,     32,  2),
         Tiles(64,   2,    False, 2,      1,    16,     32,  2),
         Tiles(256,  3,    False, 2,      1,    16,     16,  2),
@@ -128,6 +128,11 @@ def number_constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
         "kParts": parts(spec, operands),
         **dict(zip(("kHeadWidth", "kValueWidth"), widths(operands), strict=True)),
     }
+
+
+def share_of_shared_memory(architecture: int, resident: int) -> int:
+    """The most bytes with which so many blocks fit one multiprocessor."""
+    return _SHARED_KB.get(architecture, _LEAST_SHARED_KB) // resident * 1024 - _RESERVED_BYTES
 
 
 def refusal(spec: Spec, operands: Operands, architecture: int, is_backward: bool) -> str | None:

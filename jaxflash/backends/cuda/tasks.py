@@ -43,15 +43,16 @@ def kernel(spec: Spec, operands: Operands) -> str:
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     launch, sizes = common.start("jaxflash_tasks", architecture, spec, operands), Sizes.of(spec, operands)
     launch.programs["tasks"] = Program.of("common/tasks.cu", architecture, common.constants(spec, operands))
-    if _is_for_hopper(spec, operands, architecture):
-        _add_hopper(launch, spec, operands)
-    elif operands.query_starts is not None:
+    is_for_hopper = _is_for_hopper(spec, operands, architecture)
+    if operands.query_starts is not None and (not is_for_hopper or operands.key.dtype.itemsize == 1):
         # Sequences that fit the least tile get the tiles for decoding, and the others those for many queries.
         few = _add_portable(launch, "short", spec, operands, sizes.group)
         launch.settings["short_end_count"] = few + 1
         if sizes.queries > few:
-            _add_portable(launch, "long", spec, operands)
-            launch.settings["long_least_count"] = few + 1
+            _add_hopper(launch, spec, operands) if is_for_hopper else _add_portable(launch, "long", spec, operands)
+            launch.settings["hopper_least_count" if is_for_hopper else "long_least_count"] = few + 1
+    elif is_for_hopper:
+        _add_hopper(launch, spec, operands)
     elif decode.serves(spec, operands):
         _add_portable(launch, "short", spec, operands, sizes.queries * sizes.group)
     else:

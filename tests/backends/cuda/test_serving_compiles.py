@@ -38,7 +38,7 @@ def launch_of(architecture=90, batch=1, queries=512, keys=8192, size=128, dtype=
         (dict(has="ragged", architecture=80), ["long", "short"]),
         (dict(has="ragged", architecture=80, queries=4), ["short"]),
         (dict(page_size=16), ["hopper"]),
-        (dict(has="ragged", cache="int8"), ["hopper"]),
+        (dict(has="ragged", cache="int8"), ["hopper", "short"]),
         (dict(has="ragged", cache="int8", size=72), ["long", "short"]),
         (dict(cache="float8_e4m3fn", queries=8192), ["hopper"]),
         (dict(queries=64, keys=131072), ["hopper"]),

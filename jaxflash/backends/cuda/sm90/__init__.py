@@ -154,6 +154,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         kStagesBias=traits.stages_bias,
         kRowsInRegisters=chosen.rows_in_registers,
         kLean=chosen.lean and wanted.key,
+        kTakeTurns=chosen.take_turns and wanted.key,
         kWantsQuery=chosen.sums_queries,
         kWantsKey=wanted.key,
         kWantsValue=wanted.value,

@@ -148,7 +148,8 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         # Unpaired, a round takes a few tiles of every unit, so with many units few blocks share what they read. That
         # costs most where wide rows of dQ are summed in L2.
         if can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET:
-            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * (1 if tiles.sums_queries and traits.size > 64 else 1 / 6)
+            weight = 1 / 6 if traits.size == 64 else 1 if tiles.sums_queries else 1 / 3
+            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * weight
         return span + _SHARING_COST * (sharing.shared_jobs > 0)
 
     def ways(paired: bool) -> list[Sharing]:

@@ -38,6 +38,7 @@ class KeyTiles:
     query_stages: int = 4  # at most: see `fit_key_tiles`
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
     lean: bool = False  # whether S and dP share their registers
+    take_turns: bool = False  # lean only: whether consumers issue their last products in a fixed order
     sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
     producer_registers: int = 40
     consumers: int = 2  # where heads come in slices, the two warpgroups count as one
@@ -97,7 +98,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
     if traits.slices > 1:  # 64 rows of one side take more than half of shared memory
         return BackwardTiles(QueryTiles(1, 16, 1), KeyTiles(64, 16, consumers=1, producer_registers=56))
     if size == 192 and traits.value_size <= 128 and not (traits.options or traits.has_segments):
-        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, lean=True, producer_registers=24))
+        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, lean=True, take_turns=True, producer_registers=24))
     if size > 128:
         keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
         return BackwardTiles(QueryTiles(2, keys, 1), KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
@@ -107,7 +108,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
     # The gradients of a `score_mod`'s arrays are summed where dQ is, if there are registers for that.
     fused = fused and (not wanted.captured or (traits.nearly_plain and size == 64))
     if traits.nearly_plain and fused:
-        summing = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, sums_queries=True)
+        summing = KeyTiles(128, 64, 2 if size == 64 else 1, lean=True, take_turns=True, sums_queries=True)
         return BackwardTiles(QueryTiles(2, 64, 1), summing)
     if traits.only_bias and size == 64:
         queries = QueryTiles(3 if traits.suits_three else 2, 64, writes_stats=True)
@@ -123,10 +124,12 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
         return BackwardTiles(QueryTiles(2, 64 if traits.options < 5 else 32, 1), KeyTiles(128, 32))
     if size == 64:
         queries = QueryTiles(3, _even_tile(traits, 3, 80 if traits.brief else 96), writes_stats=True)
-        return BackwardTiles(queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, sums_queries=fused))
+        return BackwardTiles(
+            queries, KeyTiles(128, 64, 2, rows_in_registers=2, lean=True, take_turns=not fused, sums_queries=fused)
+        )
     queries = QueryTiles(2, _even_tile(traits, 2, 80), 1, writes_stats=True) if traits.brief else QueryTiles(2, 96, 1)
     if fused:
-        return BackwardTiles(queries, KeyTiles(128, 64, lean=True, sums_queries=True))
+        return BackwardTiles(queries, KeyTiles(128, 64, lean=True, take_turns=True, sums_queries=True))
     return BackwardTiles(queries, KeyTiles(128, 64, 2, producer_registers=24))
 
 

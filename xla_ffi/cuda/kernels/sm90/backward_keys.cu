@@ -20,7 +20,6 @@ static_assert(sizeof(Shared) <= kMaxSharedBytes && kKeyTile == 64 * kConsumers);
 inline constexpr bool kCrowded = kHeadWidth + kValueWidth > 192;
 inline constexpr bool kScoresNeedLines = !kScoresHaveUnit || kHasAlibi || kHasDropout;
 inline constexpr bool kRefindsLines = kCrowded && (kLean || (!kScoresNeedLines && (kHasSegments || kHasMask)));
-inline constexpr bool kDefers = kLean && kFactoredScores && !kHasSoftcap;
 static_assert(kWantsKey || !kLean);
 static_assert(!kWantsCaptured || (kLean && kFactoredScores));
 
@@ -36,8 +35,6 @@ struct OwnKeys {
   Span open;
   OpenSums open_sums;
   float d_key[kHeadWidth / 2] = {}, d_value[kValueWidth / 2] = {};
-  u32 late_weights[kQueryTile / 4], late_d_dots[kQueryTile / 4];
-  int is_late = false;
 
   DEVICE OwnKeys(const Params& p, Shared& shared, const Work& work, u32 key_stage, int consumer)
       : p(p),
@@ -79,13 +76,11 @@ struct OwnKeys {
 
   // S and dP share an accumulator, and the weights are rounded only once dP has become dS. That takes fewer registers,
   // and is faster for narrow heads. It needs every score's slope to be one.
-  DEVICE void lean_step(u32 use, u32 stage, StepStart first, const Turns<kLean>& turns) {
+  DEVICE void lean_step(u32 use, u32 stage, StepStart first, const Turns<kTakeTurns>& turns) {
     float product[kQueryTile / 2], weights[kQueryTile / 2];
-    if (is_late) start_late(use - 1, turns);
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
-    end_late<1>(use - 1);
     const Step step = start(stage, first);
     const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasAlibi ? 0 : kHasSegments ? 6 : 8> lses(step.queries.lse);
     await_products<0>(product);
@@ -104,43 +99,25 @@ struct OwnKeys {
     const ColumnStat<!kCrowded ? kQueryTile / 8 : 2> deltas(step.queries.delta);
     await_products<0>(product, weights);
 
-    step.differentiate(deltas, weights, product, late_d_dots);
+    u32 rounded_weights[kQueryTile / 4], d_dots[kQueryTile / 4];
+    step.differentiate(deltas, weights, product, d_dots);
     FragmentSums<kQueryTile, Side::kKey> captured(p, open_sums, lines, step.first);
 #pragma unroll
     for (int i = 0; kWantsCaptured && i < kQueryTile / 2; ++i)
       captured.add(i, weights[i] * weight_excess(p, product[i], step.kept[i], i % 2 ? deltas[i].y : deltas[i].x));
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2) late_weights[i / 2] = step.round_weights(i, weights[i], weights[i + 1]);
-    captured.finish();
-    is_late = true;
-  }
-
-  DEVICE void start_late(u32 use, const Turns<kLean>& turns) {
-    const u32 stage = shared.control.query_ring.stage(use);
+    for (int i = 0; i < kQueryTile / 2; i += 2)
+      rounded_weights[i / 2] = step.round_weights(i, weights[i], weights[i + 1]);
     turns.take();
-    pin(late_d_dots), pin(d_key);
-    add_to_values(stage, late_weights);
-    add_to_keys(use, stage, late_d_dots);
+    pin(d_dots), pin(d_key);
+    add_to_values(stage, rounded_weights);
+    add_to_keys(use, stage, d_dots);
     turns.hand_on();
-    if constexpr (kCrowded) await_products<1>(d_value);
-  }
-
-  template <int kPending>
-  DEVICE void end_late(u32 use) {
-    if (kWantsQuery && is_late) shared.query_sums().publish(use);
-    await_products<kPending>(d_key, d_value);
-    if (is_late) shared.control.query_ring.release(use);
-  }
-
-  DEVICE void catch_up(u32 use, const Turns<kLean>& turns) {
-    if (!kDefers || !is_late) return;
-    start_late(use - 1, turns);
-    end_late<0>(use - 1);
-    is_late = false;
+    captured.finish();
   }
 
   // As lean, for any score: each pair's weight and factor wait for dP rounded, in the room of one number.
-  DEVICE void packed_step(u32 use, u32 stage, StepStart first, const Turns<kLean>& turns) {
+  DEVICE void packed_step(u32 use, u32 stage, StepStart first, const Turns<kTakeTurns>& turns) {
     float product[kQueryTile / 2], factors[kQueryTile / 2];
     u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     begin_products();
@@ -176,13 +153,13 @@ struct OwnKeys {
   DEVICE Step start(u32 stage, StepStart first) {
     const QueryStep& queries = shared.control.steps[stage];
     const int query = uniform(first.first_query);
+    const bool mixed = kHasMask && uniform(first.mixed());
     if constexpr (kRefindsLines && !kScoresNeedLines) lines[0] = lines[1] = {.reach = {open}};
-    if (!kRefindsLines || kScoresNeedLines || query < open.begin || query + kQueryTile > open.end ||
-        (kHasMask && uniform(queries.mixed))) {
+    if (!kRefindsLines || kScoresNeedLines || query < open.begin || query + kQueryTile > open.end || mixed) {
       if constexpr (kRefindsLines) find_lines(p, work, first_key(), lines);
       lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
     }
-    return {p, lines, queries, shared.buffers.bias[stage], batch, query, consumer, bool(first.is_marked)};
+    return {p, lines, queries, shared.buffers.bias[stage], batch, query, consumer, first.is_marked(), mixed};
   }
 
   DEVICE void add_to_values(u32 stage, u32 (&weights)[kQueryTile / 4]) {
@@ -203,7 +180,7 @@ struct OwnKeys {
 
 DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int consumer) {
   KeyMajorControl& control = shared.control;
-  const Turns<kLean> turns{consumer};
+  const Turns<kTakeTurns> turns{consumer};
   turns.start();
   u32 use = 0;
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
@@ -220,15 +197,12 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       const StepStart first = control.steps[stage].start;
       const int query = first.first_query;
       if (!kWantsQuery && uniform(query >= seen.end || query + kQueryTile <= seen.begin)) {
-        own.catch_up(use, turns);
         turns.pass();
         control.query_ring.release(use);
         continue;
       }
-      if constexpr (kDefers) {
+      if constexpr (kLean && kFactoredScores && !kHasSoftcap) {
         own.lean_step(use, stage, first, turns);
-        own.keys.keep_alive(plan.zero), own.values.keep_alive(plan.zero);
-        continue;
       } else if constexpr (kLean) {
         own.packed_step(use, stage, first, turns);
       } else {
@@ -242,7 +216,6 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
       if constexpr (kWantsValue) pin(own.d_value);
     }
 
-    own.catch_up(use, turns);
     own.open_sums.close_all(p);
     const Work done = control.release(key_stage);
     if constexpr (kWantsKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);

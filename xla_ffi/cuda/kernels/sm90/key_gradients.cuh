@@ -45,12 +45,12 @@ struct Step {
   const QueryStep& queries;
   const BiasTile& bias_tile;
   const int batch, first, slab;
-  const bool is_marked;
+  const bool is_marked, mixed;
   const KeptPairs kept = KeptPairs::of_one_head(p, lines, first);
 
   // Does all that comes before `for_pairs`.
   DEVICE VisiblePairs prepare(float (&dots)[kQueryTile / 2]) const {
-    return VisiblePairs::prepare(p, dots, lines, first, kHasMask && uniform(queries.mixed), is_marked,
+    return VisiblePairs::prepare(p, dots, lines, first, mixed, is_marked,
                                  [&](int i) { return QueryPlace{batch, first + column_of(i), queries.head}; });
   }
 

@@ -25,13 +25,16 @@ struct Work {
 // What a consumer reads of every step, in one load.
 struct alignas(8) StepStart {
   int first_query;
-  int is_marked;  // whether any of the queries' statistics is
+  u32 flags;
+
+  DEVICE bool is_marked() const { return kHasMask ? flags & 1 : flags; }  // whether any of the queries' statistics is
+  DEVICE bool mixed() const { return kHasMask && flags >> 1; }
 };
 
 struct alignas(16) QueryStep {
   float lse[kQueryTile], delta[kQueryTile], max[kStatsHaveMax ? kQueryTile : 4];
   StepStart start;
-  int head, mixed;
+  int head;
 };
 
 // Which 64 queries these are, among those of all heads.
@@ -111,7 +114,7 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
   // this arrival.
   const bool is_marked = __any_sync(kAllLanes, RowStats::is_marked(deltas.x) | RowStats::is_marked(deltas.y));
   if (!elected()) return;
-  step.start = {query, is_marked}, step.head = head, step.mixed = mixed;
+  step.start = {query, u32(is_marked + 2 * mixed)}, step.head = head;
   if constexpr (kWantsQuery) control.rows_of(use) = rows_index(p, batch, head, query);
   done.expect(sizeof(QueryTile) + sizeof(OutTile) + (kStagesBias ? sizeof(BiasTile) : 0) +
               (2 + kStatsHaveMax) * kStatBytes);

@@ -32,8 +32,15 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
           Lines lines;  // found in each step, as no register is left to keep them
           find_lines(p, work, work.first_key + 64 * consumer, lines);
           lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
-          const Step step{p,     lines, queries,  buffers.bias[stage],
-                          batch, query, consumer, bool(queries.start.is_marked)};
+          const Step step{p,
+                          lines,
+                          queries,
+                          buffers.bias[stage],
+                          batch,
+                          query,
+                          consumer,
+                          queries.start.is_marked(),
+                          queries.start.mixed()};
           step.for_pairs(ColumnStat<0>(queries.lse), dots, step.prepare(dots),
                          [&](int i, Pair low, Pair high) { weights[i / 2] = pack<Element>(low.weight, high.weight); });
         };
