@@ -43,8 +43,6 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     launch.settings |= {"max_splits": most, "split_room": room, "max_split_batch": MAX_SPLIT_BATCH}
     # Nearly half a wave of blocks can keep the memory busy, unless they also widen what they read.
     launch.settings["least_percent_of_wave"] = 75 if operands.key.dtype.itemsize == 1 else 45
-    # Spare blocks make the card pack the others as tightly as they fit. So they ask for all of their share of memory.
-    launch.settings["spreading_shared"] = sm80_tiles.share_of_shared_memory(architecture, tiles.resident)
     if room > 1:
         # Rounding up to one split may give an entry one more than its share.
         common.add_partials(launch, sizes, (room + 1) * rows)

@@ -130,11 +130,6 @@ def number_constants(spec: Spec, operands: Operands) -> dict[str, Constant]:
     }
 
 
-def share_of_shared_memory(architecture: int, resident: int) -> int:
-    """The most bytes with which so many blocks fit one multiprocessor."""
-    return _SHARED_KB.get(architecture, _LEAST_SHARED_KB) // resident * 1024 - _RESERVED_BYTES
-
-
 def refusal(spec: Spec, operands: Operands, architecture: int, is_backward: bool) -> str | None:
     """Why not even the least tiles fit, which happens only with float32 heads above 256."""
     kernel = "key_gradient" if is_backward else "forward"  # the pass's largest

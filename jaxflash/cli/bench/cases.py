@@ -150,6 +150,7 @@ OPTIONS = [
     Case("alibi", 2, 4096, 32, 32, 128, alibi=True, control=True),
     Case("dropout-gpt", 4, 4096, 16, 16, 128, dropout=0.1, control=True),
     Case("dropout-bert", 64, 512, 12, 12, 64, causal=False, dropout=0.1, control=True),
+    Case("d512", 1, 8192, 8, 2, 512),
 ]
 
 FUNCTIONS = [
@@ -192,6 +193,7 @@ SERVING: list[Case] = [
     Step("ragged-fp8", 64, 4096, 32, 8, 128, ragged=True, cache="float8_e4m3fn"),
     Step("cache-fp8", 64, 4096, 32, 8, 128, cache="float8_e4m3fn"),
     Step("cache-int8", 64, 4096, 32, 8, 128, cache="int8"),
+    Step("prefill-fp8", 4, 8192, 32, 8, 128, new_tokens=2048, cache="float8_e4m3fn"),
     Step("invariant-decode", 64, 4096, 32, 8, 128, batch_invariant=True),
     Step("invariant-prefill", 4, 8192, 32, 8, 128, new_tokens=2048, batch_invariant=True),
     *(

@@ -26,6 +26,9 @@ CALLS = {
         key_value_seq_lengths=[3, 0, 70, 9] * 9 + [2000, 5, 1500, 64],
     ),
     "more_blocks_than_one_wave": lambda: dense(1, 600, (16, 16), d=8, batch=(35,), wanted=()),
+    "more_uneven_splits_than_blocks": lambda: dense(
+        1, 900, (16, 16), d=8, batch=(30,), **DECODE, key_value_seq_lengths=list(range(30, 901, 30))
+    ),
     "several_row_blocks": lambda: dense(13, 900, (24, 2), **DECODE, query_seq_lengths=[13, 6], return_residual=True),
     "splits_that_the_mask_empties": lambda: dense(
         2, 5000, (4, 2), batch=(1,), wanted=(), mask=mask("bn1s", 0.2, block=300), bias=bias("1n1s")

@@ -75,8 +75,10 @@ def wide_spread():
     yield case((64, 64), "query_segments key_lengths", slow, left=127)
     yield case((128, 128), marks=slow, scale=-0.1)
     yield case((32, 32), "bias key_mask", slow, group=1, tokens=384)
+    yield case((64, 64), "bias", slow, group=1, tokens=576)
     for size in (64, 128):
         yield case((size, size), marks=slow, tokens=512)
+        yield case((size, size), marks=slow, tokens=512, group=64)
         yield case((size, size), marks=slow, reproducible=True)
 
 

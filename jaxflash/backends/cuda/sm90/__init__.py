@@ -9,7 +9,7 @@ from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTile
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-_MOST_PRODUCER_REGISTERS = {1: 56, 2: 40, 3: 32, 4: 32}  # by the number of consumers and adders
+_MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of consumers and adders
 _ADDER_REGISTERS = 64
 
 

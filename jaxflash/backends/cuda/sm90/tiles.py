@@ -77,6 +77,8 @@ def forward(traits: Traits) -> QueryTiles:
 def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> QueryTiles:
     """For the forward kernel over a list of tasks. `queries` is those of a usual sequence, where that is known."""
     tiles = forward(traits)
+    if traits.options and traits.size <= 128:  # the producer has pages to find, and maybe a mask to look at
+        tiles = replace(tiles, producer_registers=56)
     if batch_invariant:  # the bits follow the tiles of keys
         tiles = replace(tiles, keys=min(tiles.keys, 64))
     if queries and round_up(queries, 2 * traits.tokens) < 0.85 * round_up(queries, tiles.consumers * traits.tokens):

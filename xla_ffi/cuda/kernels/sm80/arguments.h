@@ -26,10 +26,12 @@ struct Sums {
 
 // The keys of each batch entry are dealt out to one or more splits, whose results are then merged.
 struct Splits {
-  int budget;         // splits to share among the batch entries by their lengths; zero gives each exactly one
-  int most;           // of one batch entry
-  int row_blocks;     // blocks that hold one KV head's query rows
-  Partials partials;  // [splits, queries, heads]
+  int budget;          // splits to share among the batch entries by their lengths; zero gives each exactly one
+  int even_budget;     // the same where no entry is much longer than the average
+  unsigned most_jobs;  // splits times KV heads and row blocks, which the blocks take in turn
+  int most;            // of one batch entry
+  int row_blocks;      // blocks that hold one KV head's query rows
+  Partials partials;   // [splits, queries, heads]
 };
 
 }  // namespace jaxflash::cuda::sm80

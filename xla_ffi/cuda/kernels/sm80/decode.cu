@@ -29,13 +29,16 @@ DEVICE Entry find_entry(const Params& p, const Splits& splits, IsSought is_sough
     const Entry only{0, {0, share(tiles_of_entry(p, 0), splits.budget)}};
     return is_sought(only) ? only : Entry{1};
   }
-  u32 total = 0;
-  for (int first = 0; first < p.batch; first += 32)
-    total += __reduce_add_sync(kAllLanes, tiles_of_entry(p, first + lane_index()));
+  u32 total = 0, longest = 0;
+  for (int first = 0; first < p.batch; first += 32) {
+    const u32 tiles = tiles_of_entry(p, first + lane_index());
+    total += __reduce_add_sync(kAllLanes, tiles), longest = max(longest, __reduce_max_sync(kAllLanes, tiles));
+  }
+  const u32 budget = longest * p.batch <= total + total / 4 ? splits.even_budget : splits.budget;
 
   for (int first = 0, before = 0; first < p.batch; first += 32) {
     const u32 tiles = tiles_of_entry(p, first + lane_index());
-    const int count = share(tiles, splits.budget * tiles / max(total, 1u));
+    const int count = share(tiles, budget * tiles / max(total, 1u));
     const int end = before + warp_running_sum(count);
     if (const u32 found = __ballot_sync(kAllLanes, is_sought(Entry{first + lane_index(), {end - count, end}}))) {
       const int lane = __ffs(found) - 1;
@@ -46,27 +49,34 @@ DEVICE Entry find_entry(const Params& p, const Splits& splits, IsSought is_sough
   return {p.batch};
 }
 
-extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Params p, Splits splits) {
-  // Neighbouring blocks read the same tokens, whose KV heads are neighbours in memory.
-  const u32 row_block = blockIdx.x % splits.row_blocks, kv_head = blockIdx.x / splits.row_blocks % p.kv_heads;
-  const int split = blockIdx.x / splits.row_blocks / p.kv_heads;
+// Does one split, for one tile of one KV head's rows. Returns false if there is no such job, nor any later one.
+DEVICE bool take_job(const Params& p, const Splits& splits, u32 job) {
+  // Neighbouring jobs read the same tokens, whose KV heads are neighbours in memory.
+  const u32 row_block = job % splits.row_blocks, kv_head = job / splits.row_blocks % p.kv_heads;
+  const int split = job / splits.row_blocks / p.kv_heads;
   Entry entry{split, {split, split + 1}};
-  if (splits.budget) {
-    let_next_kernel_start();
-    entry = find_entry(p, splits, [&](const Entry& other) { return split < other.splits.end; });
-  }
-  if (entry.batch >= p.batch) return;
+  if (splits.budget) entry = find_entry(p, splits, [&](const Entry& other) { return split < other.splits.end; });
+  if (entry.batch >= p.batch) return false;
 
   const QueryBlock block{entry.batch, int(kv_head), row_block * kQueries};
   const int count = entry.splits.end - entry.splits.begin;
   Attention attention;
   attention.run(p, block, split - entry.splits.begin, count);
-  if (count == 1) return attention.store(p, block);
+  if (count == 1) {
+    attention.store(p, block);
+  } else {
+    block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
+      const i64 index = row.token < p.queries ? row_index(p, split, row.token, row.head) : -1;
+      store_partial(splits.partials, index, attention.softmax[strip], attention.out[strip], half, own_slice());
+    });
+  }
+  return true;
+}
 
-  block.for_own_rows(p, [&](int strip, int half, QueryRow row) {
-    const i64 index = row.token < p.queries ? row_index(p, split, row.token, row.head) : -1;
-    store_partial(splits.partials, index, attention.softmax[strip], attention.out[strip], half, own_slice());
-  });
+extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Params p, Splits splits) {
+  if (splits.budget) let_next_kernel_start();
+#pragma unroll 1
+  for (u32 job = blockIdx.x; take_job(p, splits, job) && (job += gridDim.x) < splits.most_jobs;) __syncthreads();
 }
 
 extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(const __grid_constant__ Params p,
@@ -77,9 +87,10 @@ extern "C" __global__ __launch_bounds__(32 * kMergeWarps) void merge_splits(cons
   const Span own = find_entry(p, splits, [&](const Entry& entry) { return entry.batch == batch; }).splits;
   const float sink = sink_of(p, batch, row % p.heads);
 
-  // Even a warp with nothing to merge waits, or what follows could start before the splits have ended.
-  await_previous_kernel();
-  if (own.end - own.begin == 1) return;
+  // One block waits even with nothing to merge, or what follows could start before the splits have ended.
+  const bool is_whole = own.end - own.begin == 1;
+  if (!is_whole || blockIdx.x == 0) await_previous_kernel();
+  if (is_whole) return;
   merge_row(p, splits.partials, own, rows, row - batch * rows, row, sink, warp % parts, across);
 }
 

@@ -124,7 +124,7 @@ struct OwnKeys {
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
     const Step step = start(stage, first);
-    const ColumnStat<!kCrowded ? kQueryTile / 8 : kHasSegments ? 0 : 1> lses(step.queries.lse);
+    const ColumnStat<kCrowded && kHasSegments ? 0 : kQueryTile / 8> lses(step.queries.lse);
     await_products<0>(product);
     step.for_pairs(lses, product, step.prepare(product), [&](int i, Pair low, Pair high) {
       weights[i / 2] = step.round_weights(i, low.weight, high.weight);
