@@ -99,6 +99,7 @@ def _xla(case: Case) -> Attend:
 
 def _cudnn(case: Case) -> Attend:
     _require(case.dtype != "float32" and not case.softcap, "float32 or softcap")
+    _require(case.head_size <= 256, "head sizes above 256")
     if case.documents or case.dropout or case.value_size or case.fp8:
         return _private_cudnn(case)
     public = _like_jax_nn(jax.nn.dot_product_attention, case, implementation="cudnn")
