@@ -57,7 +57,8 @@ void Decode(const Launcher& launcher, const ForwardProblem& problem) {
   // With more blocks than fit at once, the card spreads the first ones badly. So uneven entries' jobs share blocks.
   const int64_t jobs = count * blocks_per_split, even_jobs = std::max(splits.even_budget, p.batch) * blocks_per_split;
   splits.most_jobs = jobs;
-  launcher.Launch({"decode", "decode"}, std::min(jobs, std::max(even_jobs, tiles.wave)), tiles.shared_bytes, p, splits);
+  launcher.Launch({"decode", "decode", /*starts_early=*/true}, std::min(jobs, std::max(even_jobs, tiles.wave)),
+                  tiles.shared_bytes, p, splits);
   if (splits.budget) Merge(launcher, problem, p, splits);
 }
 

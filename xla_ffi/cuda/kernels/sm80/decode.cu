@@ -74,6 +74,7 @@ DEVICE bool take_job(const Params& p, const Splits& splits, u32 job) {
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void decode(const __grid_constant__ Params p, Splits splits) {
+  await_previous_kernel();
   if (splits.budget) let_next_kernel_start();
 #pragma unroll 1
   for (u32 job = blockIdx.x; take_job(p, splits, job) && (job += gridDim.x) < splits.most_jobs;) __syncthreads();
