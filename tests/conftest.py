@@ -37,6 +37,8 @@ def pytest_configure(config):
     if config.getoption("markexpr").startswith("memcheck"):
         # Inside XLA's memory pool, a stray access is invisible to compute-sanitizer.
         os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+    if config.getoption("markexpr").startswith("large"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # a pool that grows in pieces has no room for such arrays
 
 
 def pytest_generate_tests(metafunc):
@@ -55,8 +57,7 @@ def pytest_collection_modifyitems(items):
         implementation = item.callspec.params["implementation"]
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # one at a time, in one process's memory pool
-            if not support.runs_on_gpu(implementation):
-                item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.slow)  # which on a GPU would leave the other processes no memory
         elif support.is_emulated(implementation) and not item.get_closest_marker("essential"):
             item.add_marker(pytest.mark.slow)
 

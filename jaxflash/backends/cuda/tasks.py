@@ -1,6 +1,7 @@
 """The forward pass whose work is divided on the device: see kernels/common/tasks.cu. The other end is tasks.cc.
 
-It serves ragged batches, batch invariance, pages on Hopper, and calls that could not fill the card unsplit.
+It serves ragged batches, batch invariance, pages and 8-bit caches on Hopper, and calls that could not fill the card
+unsplit.
 """
 
 import math
@@ -103,7 +104,7 @@ def _add_hopper(launch: Launch, spec: Spec, operands: Operands) -> None:
         spec,
         operands,
         (chosen.keys, *((128, width - 128) if widens and width > 128 else ())),
-        **sm90.pipeline(chosen, has_adder=widens),
+        **sm90.pipeline(chosen, has_helper=widens),
         kTakeTurns=chosen.take_turns,
         kKeyTile=chosen.keys,
         kBiasStages=0,

@@ -24,9 +24,9 @@ class Tiles(NamedTuple):
     slab: int = LARGEST  # columns of a head that a dot product reads at a time; the kernels of a call must agree
 
 
-# For 16-bit inputs, keyed by the largest head size served. Only Hopper's at 64 have been timed: on an H200 they came
-# within 4% of the best of 14 choices for `forward` and `dq`. For `dkv`, Tiles(32, 128, 4, 3) was 9% faster, but takes
-# 243 of 255 registers before any option adds to them.
+# For 16-bit inputs, keyed by the largest head size served. Only Hopper's at 64 have been timed: there `dq` is a
+# third slower with 128 queries. For `dkv`, Tiles(32, 128, 4, 3) is 5% faster, but takes nearly all registers before
+# any option adds to them.
 _HALF: dict[Target, dict[Kernel, dict[int, Tiles]]] = {
     Target.SM90: {
         "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},

@@ -10,6 +10,7 @@ from contract.cases import CAUSAL, WITH_LSE, attention, lengths, traced
 from contract.checking import check
 
 import jaxflash
+from jaxflash.backends.cuda.sm90 import traits
 
 BAND = {"local_window_size": (127, 0), "sinks": True}
 BLOCKS = mask("b1ts", 0.5, 128)
@@ -79,7 +80,8 @@ def with_arguments(call, **arguments):
     "name",
     [pytest.param(name, marks=pytest.mark.memcheck) if name.endswith(("lengths", "of_7")) else name for name in CASES],
 )
-def test_path(implementation, name):
+def test_path(implementation, name, monkeypatch):
+    monkeypatch.setattr(traits, "_TINY_ROWS", 0)  # the shared suite has the paths of tiny calls
     check(CASES[name](), implementation)
 
 

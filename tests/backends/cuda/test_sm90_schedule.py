@@ -2,9 +2,13 @@
 
 import statistics
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+from jaxflash.backends.cuda import sm90
 from jaxflash.backends.cuda.sm90 import uneven
+from jaxflash.core.spec import Operands, Spec, Wanted
 
 
 @pytest.mark.parametrize(
@@ -13,6 +17,14 @@ from jaxflash.backends.cuda.sm90 import uneven
 def test_a_few_heavy_tiles_are_cut_up(shape):
     mean, busiest = uneven.steps(uneven.Shape(*shape))
     assert mean <= busiest < mean / 0.85
+
+
+@pytest.mark.parametrize("shape", [(7, 10352, 10, 2, 80), (3, 20000, 28, 4, 96)], ids=str)
+def test_long_sums_of_padded_heads_take_a_few_heads_at_a_time(shape):
+    """Taken all at once, they would fall out of L2."""
+    batch, tokens, heads, kv_heads, size = shape
+    arrays = (jax.ShapeDtypeStruct((batch, tokens, n, size), jnp.bfloat16) for n in (heads, kv_heads, kv_heads))
+    assert sm90.backward(Spec(right=0), Operands(*arrays), 90, Wanted()).settings["keys_section"] == 1
 
 
 @pytest.mark.slow

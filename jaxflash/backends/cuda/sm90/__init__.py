@@ -9,8 +9,8 @@ from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTile
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-_MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of consumers and adders
-_ADDER_REGISTERS = 64
+_MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of consumers and helpers
+_HELPER_REGISTERS = 64  # of a warpgroup that sums dQ, or widens an 8-bit cache
 
 
 def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
@@ -148,7 +148,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         spec,
         operands,
         (chosen.queries,),
-        **pipeline(chosen, has_adder=chosen.sums_queries),
+        **pipeline(chosen, has_helper=chosen.sums_queries),
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
@@ -169,13 +169,13 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         launch.scratch["key_sums"] = ordered.room * (1 + ordered.paired) * tile_sums_bytes
 
 
-def pipeline(chosen: QueryTiles | KeyTiles, has_adder: bool = False) -> dict[str, Constant]:
+def pipeline(chosen: QueryTiles | KeyTiles, has_helper: bool = False) -> dict[str, Constant]:
     return {
         "kConsumers": chosen.consumers,
         "kQueryStages": chosen.query_stages,
         "kKeyStages": chosen.key_stages,
-        "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers + has_adder]),
-        "kAdderRegisters": _ADDER_REGISTERS * has_adder,
+        "kProducerRegisters": min(chosen.producer_registers, _MOST_PRODUCER_REGISTERS[chosen.consumers + has_helper]),
+        "kHelperRegisters": _HELPER_REGISTERS * has_helper,
     }
 
 

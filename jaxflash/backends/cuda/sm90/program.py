@@ -7,7 +7,7 @@ from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.sm90 import wgmma
 from jaxflash.core.spec import Operands, Spec
 
-_DEFAULTS: dict[str, Constant] = {"kAdderRegisters": 0, "kFp8": False, "kBoxKeys": 1, "kAlongDiagonals": False}
+_DEFAULTS: dict[str, Constant] = {"kHelperRegisters": 0, "kFp8": False, "kBoxKeys": 1, "kAlongDiagonals": False}
 _DEFAULTS |= {"kQueriesMove": False, "kKeysMove": False, "kValuesMove": False}
 
 

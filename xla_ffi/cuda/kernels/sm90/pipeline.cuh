@@ -10,7 +10,7 @@ namespace jaxflash::cuda {
 
 // A consumer is one warpgroup, or two that share its rows where heads are wide: see common/slices.cuh.
 inline constexpr int kConsumerGroups = kConsumers * kSlices;
-inline constexpr int kWarpgroups = 1 + kConsumerGroups + (kAdderRegisters > 0);
+inline constexpr int kWarpgroups = 1 + kConsumerGroups + (kHelperRegisters > 0);
 inline constexpr int kThreads = 128 * kWarpgroups;
 inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
 
@@ -38,21 +38,21 @@ struct NoRole {
   DEVICE void operator()() const {}
 };
 
-// Runs `produce(warp)` on the first warpgroup, `consume(index)` on the next ones with most of the registers, and `add`
+// Runs `produce(warp)` on the first warpgroup, `consume(index)` on the next ones with most of the registers, and `help`
 // on one more if it has any registers.
-template <typename Produce, typename Consume, typename Add = NoRole>
-DEVICE void split_roles(Produce produce, Consume consume, Add add = {}) {
+template <typename Produce, typename Consume, typename Help = NoRole>
+DEVICE void split_roles(Produce produce, Consume consume, Help help = {}) {
   constexpr int kPool = 65536 / kThreads / 8 * 8 * kWarpgroups;
-  constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kAdderRegisters) / kConsumerGroups / 8 * 8;
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kHelperRegisters) / kConsumerGroups / 8 * 8;
   fence_async_proxy();  // for the barriers just initialised
   __syncthreads();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     give_up_registers<kProducerRegisters>();
     produce(uniform(warp_in_warpgroup()));
-  } else if (kAdderRegisters && warpgroup > kConsumerGroups) {
-    if constexpr (kAdderRegisters) give_up_registers<kAdderRegisters>();
-    add();
+  } else if (kHelperRegisters && warpgroup > kConsumerGroups) {
+    if constexpr (kHelperRegisters) give_up_registers<kHelperRegisters>();
+    help();
   } else {
     take_registers<kConsumerRegisters>();
     consume(warpgroup - 1);

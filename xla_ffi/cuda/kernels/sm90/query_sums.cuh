@@ -10,7 +10,7 @@ namespace jaxflash::cuda {
 // A step's dQ comes in pieces of 64 x 64, which is what the adder's registers hold.
 inline constexpr int kPieces = KeyTile::kSlabs;
 inline constexpr int kPieceFloats = 64 * 64;
-static_assert(kWantsQuery == (kAdderRegisters > 0) && (!kWantsQuery || (kQueryTile == 64 && kWantsKey)));
+static_assert(kWantsQuery == (kHelperRegisters > 0) && (!kWantsQuery || (kQueryTile == 64 && kWantsKey)));
 
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
 
