@@ -120,9 +120,10 @@ class Variant:
     def of(cls, kernel: Kernel, spec: Spec, operands: Operands, batch_shape: tuple[int, ...]) -> "Variant":
         target = detect(spec.platform)
         options = (spec.softcap, spec.score_mod, operands.scale, operands.bias, operands.alibi_slopes)
-        folds = (
-            all(one is None for one in options) and 2**-60 < spec.scale < 2**60 and operands.query.dtype.itemsize == 2
-        )
+        is_plain = all(one is None for one in options) and 2**-60 < spec.scale < 2**60
+        # AMD's backward kernels have no registers to spare for the second way to a weight.
+        has_room = kernel == "forward" or target.is_nvidia or target is Target.INTERPRETER
+        folds = is_plain and has_room and operands.query.dtype.itemsize == 2
         return cls(spec, target, kernel, choose(target, kernel, paging.as_tokens(spec, operands)), batch_shape, folds)
 
     @property
