@@ -124,7 +124,7 @@ def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool 
 
 def _has_fp8_products(spec: Spec, operands: Operands, architecture: int) -> bool:
     """Decoding waits for memory alone, and so gains nothing from them."""
-    is_hopper = architecture == device.HOPPER and spec.implementation != "cuda_sm80"
+    is_hopper = sm90.is_allowed(spec, architecture)
     return is_hopper and fp8.serves(spec, operands) and operands.query.shape[-3] > decode.MAX_QUERIES
 
 

@@ -50,24 +50,32 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
         few = _add_portable(launch, "short", spec, operands, sizes.group)
         launch.settings["short_end_count"] = few + 1
         if sizes.queries > few:
-            _add_hopper(launch, spec, operands) if is_for_hopper else _add_portable(launch, "long", spec, operands)
-            launch.settings["hopper_least_count" if is_for_hopper else "long_least_count"] = few + 1
-    elif is_for_hopper:
-        _add_hopper(launch, spec, operands)
-    elif decode.serves(spec, operands):
+            role = _add_for_many_queries(launch, spec, operands, is_for_hopper)
+            launch.settings[f"{role}_least_count"] = few + 1
+    elif not is_for_hopper and decode.serves(spec, operands):
         _add_portable(launch, "short", spec, operands, sizes.queries * sizes.group)
     else:
-        _add_portable(launch, "long", spec, operands)
+        _add_for_many_queries(launch, spec, operands, is_for_hopper)
     return launch
+
+
+def _add_for_many_queries(launch: Launch, spec: Spec, operands: Operands, is_for_hopper: bool) -> str:
+    """Returns the kernel's role."""
+    if is_for_hopper:
+        _add_hopper(launch, spec, operands)
+        return "hopper"
+    _add_portable(launch, "long", spec, operands)
+    return "long"
 
 
 def _hopper_tiles(spec: Spec, operands: Operands) -> tuple[Traits, tiles.QueryTiles]:
     traits = Traits.of(spec, operands)._replace(window=None, stages_bias=False)
-    queries = ceil_div(operands.query.shape[-3], paging.sequences(operands))
-    is_mostly_decodes = operands.query_starts is not None and queries <= traits.tokens
-    chosen = tiles.for_tasks(traits, None if is_mostly_decodes else queries, spec.batch_invariant)
     if operands.key.dtype.itemsize == 1:
         chosen = tiles.for_eight_bits(traits)
+    else:
+        queries = ceil_div(operands.query.shape[-3], paging.sequences(operands))
+        is_mostly_decodes = operands.query_starts is not None and queries <= traits.tokens
+        chosen = tiles.for_tasks(traits, None if is_mostly_decodes else queries, spec.batch_invariant)
     return traits, tiles.fit_query_tiles(chosen, traits, backward=False)
 
 

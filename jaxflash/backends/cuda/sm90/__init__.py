@@ -13,18 +13,20 @@ _MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of cons
 _HELPER_REGISTERS = 64  # of a warpgroup that sums dQ, or widens an 8-bit cache
 
 
+def is_allowed(spec: Spec, architecture: int) -> bool:
+    return architecture == device.HOPPER and spec.implementation != "cuda_sm80"
+
+
 def serves(spec: Spec, operands: Operands, architecture: int) -> bool:
-    has_16_bits = operands.query.dtype.itemsize == operands.key.dtype.itemsize == 2
-    return architecture == device.HOPPER and spec.implementation != "cuda_sm80" and has_16_bits
+    return is_allowed(spec, architecture) and operands.query.dtype.itemsize == operands.key.dtype.itemsize == 2
 
 
 def widens(spec: Spec, operands: Operands, architecture: int) -> bool:
     """Whether the forward kernel can read this 8-bit cache, in tasks. The copy engine moves rows in 16 bytes."""
     sizes = operands.query.shape[-1], operands.value.shape[-1]
     fits = common.slices(operands) == 1 and not any(size % 16 for size in sizes) and not spec.batch_invariant
-    return (
-        operands.key.dtype.itemsize == 1 and fits and serves(spec, operands._replace(key=operands.query), architecture)
-    )
+    is_narrower = operands.query.dtype.itemsize == 2 and operands.key.dtype.itemsize == 1
+    return is_allowed(spec, architecture) and is_narrower and fits
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

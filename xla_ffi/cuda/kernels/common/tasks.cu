@@ -98,8 +98,7 @@ DEVICE void write_list(const Params& p, const Tasks& tasks) {
   u64 own_cost = 0;
   for_all(p, tasks, first, [&](const UnsplitTask& task) { own_cost += task.cost(); });
   // Shared memory adds 64 bits by trial and error, so each warp does that only once.
-  for (int lanes = 16; lanes > 0; lanes /= 2) own_cost += __shfl_xor_sync(kAllLanes, own_cost, lanes);
-  if (lane_index() == 0 && own_cost) atomicAdd(&total_cost, own_cost);
+  if (const u64 cost = warp_sum(own_cost); lane_index() == 0 && cost) atomicAdd(&total_cost, cost);
   if (tasks.slots) {
     // One task for each block that the card holds is best, if those come out even. Otherwise smaller ones fill gaps.
     const int wave = min(tasks.wave, tasks.slots);

@@ -45,6 +45,13 @@ DEVICE bool elected() {
   return chosen;
 }
 
+// One arrival for the whole warp, after which wgmma and the copy engine see what it wrote to shared memory.
+DEVICE void publish_writes(Barrier& done) {
+  fence_async_proxy();
+  __syncwarp();
+  if (elected()) done.arrive();
+}
+
 // Tells the compiler that all lanes hold this value, so that it can live in a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

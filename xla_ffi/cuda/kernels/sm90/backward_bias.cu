@@ -185,9 +185,7 @@ DEVICE void consume(const Params& p, const BiasMajor& plan, Shared& shared, int 
       for (int i = 0; i < kKeyTile / 2; i += 4)
         own[i / 4 * kConsumerThreads] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
     }
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) shared.results[item % 2].arrive();
+    publish_writes(shared.results[item % 2]);
   }
 }
 

@@ -21,11 +21,6 @@ static_assert(!kRefindsLines || (kPlainScores && !kHasMask && !kHasDropout));
 
 DEVICE float or_one(const float* scales, i64 index) { return scales ? scales[index] : 1; }
 
-// In arrays of shape [batch, KV heads].
-DEVICE int kv_head_index(const QueryWalk<Rows>& walk) {
-  return walk.work().batch * walk.p.kv_heads + divide(walk.work().first_head, walk.plan.group).quotient;
-}
-
 // What the stored numbers of a thread's two rows are multiplied by.
 struct RowScales {
   float units[2];  // of the dot products, with the call's scale if the scores are plain
@@ -33,7 +28,7 @@ struct RowScales {
 
   DEVICE explicit RowScales(const QueryWalk<Rows>& walk) {
     const Params& p = walk.p;
-    const int batch = walk.work().batch, kv_head = kv_head_index(walk);
+    const int batch = walk.work().batch, kv_head = walk.kv_head_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int head = walk.row(row).head;
@@ -45,15 +40,6 @@ struct RowScales {
     fold = kPlainScores ? uniform(__all_sync(kAllLanes, is_ordinary(units[0]) & is_ordinary(units[1]))) : 0;
   }
 };
-
-// Multiplies each value by its key's scale.
-DEVICE void scale_columns(float (&values)[kScores], const float* scales) {
-#pragma unroll
-  for (int i = 0; i < kScores; i += 2) {
-    const float2 pair = *reinterpret_cast<const float2*>(scales + column_of(i));
-    values[i] *= pair.x, values[i + 1] *= pair.y;
-  }
-}
 
 // The largest `measure` of the values in one of the two rows.
 template <typename Measure>
@@ -126,7 +112,7 @@ class Totals {
   }
 
   DEVICE void finish() {
-    const float factor = or_one(walk_.p.value_head_scales, kv_head_index(walk_)) / kTopWeight;
+    const float factor = or_one(walk_.p.value_head_scales, walk_.kv_head_index()) / kTopWeight;
 #pragma unroll
     for (float& value : out) value *= factor;
     softmax_.sum[0] /= kTopWeight, softmax_.sum[1] /= kTopWeight;

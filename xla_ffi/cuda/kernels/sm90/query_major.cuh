@@ -175,6 +175,15 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
   }
 }
 
+// Multiplies each value by its key's scale.
+DEVICE void scale_columns(float (&values)[kKeyTile / 2], const float* scales) {
+#pragma unroll
+  for (int i = 0; i < kKeyTile / 2; i += 2) {
+    const float2 pair = *reinterpret_cast<const float2*>(scales + column_of(i));
+    values[i] = __fmul_rn(values[i], pair.x), values[i + 1] = __fmul_rn(values[i + 1], pair.y);
+  }
+}
+
 // A consumer's side of the walk.
 template <typename Rows>
 struct QueryWalk {
@@ -191,6 +200,8 @@ struct QueryWalk {
   DEVICE const Work& work() const { return shared.work[shared.row_ring.stage(item)]; }
   DEVICE Rows& rows() const { return shared.rows[shared.row_ring.stage(item)][consumer]; }
   DEVICE int first_token() const { return work().first_token + consumer * plan.warpgroup_tokens; }
+  DEVICE int kv_head() const { return divide(work().first_head, plan.group).quotient; }
+  DEVICE int kv_head_index() const { return work().batch * p.kv_heads + kv_head(); }  // in [batch, KV heads]
   DEVICE const Task& task() const { return shared.tasks[shared.row_ring.stage(item)]; }
   DEVICE int own_tokens() const {
     return kTasks ? min(task().tokens.end - first_token(), plan.warpgroup_tokens) : plan.warpgroup_tokens;

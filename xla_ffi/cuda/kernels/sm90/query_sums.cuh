@@ -37,11 +37,7 @@ struct QuerySums {
       buffers.d_dots[ring.stage(use)].write(d_dots + 4 * step, step, 64 * consumer);
   }
 
-  DEVICE void publish(u32 use) const {
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) ring.filled(use).arrive();
-  }
+  DEVICE void publish(u32 use) const { publish_writes(ring.filled(use)); }
 
   // The adder's whole step.
   DEVICE void add(const KeyMajor& plan, KeyMajorControl& control, u32 use, const KeyTile& keys) const {

@@ -41,15 +41,10 @@ template <typename Rows>
 DEVICE void widen_tiles(const Params& p, const QueryMajor& plan, QueryMajorShared<Rows>& shared) {
   static_assert(!kEightBits || (kKeyTile <= 128 && kKeyTile % 32 == 0));
   const int row = threadIdx.x % 128;
-  const auto publish = [&](Barrier& done) {
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) done.arrive();
-  };
   if (row >= kKeyTile) return;
   for (QueryWalk<Rows> walk{p, plan, shared, 0}; walk.await_rows(); walk.finish()) {
     const int batch = walk.work().batch;
-    const KeyRows rows(p, batch, walk.task().sequence, divide(walk.work().first_head, plan.group).quotient);
+    const KeyRows rows(p, batch, walk.task().sequence, walk.kv_head());
     const Span seen = shown_to<Side::kQuery>(p, batch, walk.task().tokens);
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile, ++walk.use) {
@@ -64,10 +59,10 @@ DEVICE void widen_tiles(const Params& p, const QueryMajor& plan, QueryMajorShare
       widen_row<false>(shared.keys[stage], row, 1);
       if constexpr (kKeyRowScales)
         shared.template spare<KeyScales>()[walk.use % (kKeyStages + 1)][row] = key_scale * kStoredUnit;
-      publish(shared.key_ring.filled(walk.use));
+      publish_writes(shared.key_ring.filled(walk.use));
       shared.landed[1][stage].wait(parity);
       widen_row<kValueRowScales>(shared.values[stage], row, value_scale * kStoredUnit);
-      publish(shared.value_ring.filled(walk.use));
+      publish_writes(shared.value_ring.filled(walk.use));
     }
   }
 }
@@ -79,7 +74,7 @@ class StoredScales {
   DEVICE explicit StoredScales(const QueryWalk<Rows>& walk) : walk_(walk) {
     if constexpr (kEightBits) {
       const Params& p = walk.p;
-      const int head = walk.work().batch * p.kv_heads + divide(walk.work().first_head, walk.plan.group).quotient;
+      const int head = walk.kv_head_index();
       if constexpr (!kKeyRowScales) of_keys_ = p.key_head_scales[head] * kStoredUnit;
       if constexpr (!kValueRowScales) of_values_ = p.value_head_scales[head] * kStoredUnit;
     }
@@ -87,16 +82,11 @@ class StoredScales {
 
   // For the current tile.
   DEVICE void apply_to_dots(float (&dots)[kKeyTile / 2]) const {
-    if constexpr (kEightBits) {
+    if constexpr (kKeyRowScales) {
+      scale_columns(dots, walk_.shared.template spare<KeyScales>()[walk_.use % (kKeyStages + 1)]);
+    } else if constexpr (kEightBits) {
 #pragma unroll
-      for (int i = 0; i < kKeyTile / 2; i += 2) {
-        float2 pair{of_keys_, of_keys_};
-        if constexpr (kKeyRowScales) {
-          const float* const own = walk_.shared.template spare<KeyScales>()[walk_.use % (kKeyStages + 1)];
-          pair = *reinterpret_cast<const float2*>(own + column_of(i / 4 * 4));
-        }
-        dots[i] = __fmul_rn(dots[i], pair.x), dots[i + 1] = __fmul_rn(dots[i + 1], pair.y);
-      }
+      for (float& dot : dots) dot = __fmul_rn(dot, of_keys_);
     }
   }
 
