@@ -1,5 +1,6 @@
 """A compiled step holds no second copy of a pool, nor of any layer of it."""
 
+import functools
 import re
 
 import jax
@@ -106,6 +107,9 @@ def test_paged_attention_and_a_layer_of_a_dense_cache_are_read_in_place(kv_heads
     paged = jax.jit(jaxflash.paged_attention).lower(query, *pool_shapes("NHD", kv_heads, BF16), *METADATA[:2])
     assert_no_copy(paged.compile())
     cache = jax.ShapeDtypeStruct((LAYERS, 2, 4 * PAGES, kv_heads, SIZE), BF16)
+    windowed = jax.jit(functools.partial(jaxflash.attention, local_window_size=(63, 0)))
+    assert_no_copy(windowed.lower(query, cache, cache, layer=1).compile())
+    # Without a window CUDA splits the keys, and their partial results take a few MB.
     one_head_of_one_entry = 4 * PAGES * SIZE * BF16.itemsize
     assert_no_copy(jax.jit(jaxflash.attention).lower(query, cache, cache, layer=1).compile(), one_head_of_one_entry)
 
