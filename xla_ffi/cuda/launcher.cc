@@ -105,8 +105,16 @@ CUmodule Launcher::Module(const std::string& role) const {
 
 Function Launcher::Loaded(const std::string& role, const std::string& name) const {
   static auto& functions = *new Cache<std::pair<CUmodule, std::string>, Function>;
-  const CUmodule module = Module(role);
-  return functions.Get({module, name}, [&] { return LoadFunction(module, name.c_str(), device_); });
+  try {
+    const CUmodule module = Module(role);
+    return functions.Get({module, name}, [&] { return LoadFunction(module, name.c_str(), device_); });
+  } catch (const std::runtime_error& error) {
+    // The usual cause is a full card, which the driver's message does not name.
+    size_t free_bytes, all_bytes;
+    JAXFLASH_DRIVER(cuMemGetInfo, &free_bytes, &all_bytes);
+    throw std::runtime_error("the kernel " + name + " could not be loaded, with " + std::to_string(free_bytes >> 20) +
+                             " MiB of the GPU's memory free: " + error.what());
+  }
 }
 
 void Launcher::LoadPrograms() const {
