@@ -21,16 +21,7 @@ struct StepView {
 
   DEVICE Step start(const Params& p, Shared& shared) const {
     const QueryStep& queries = shared.control.steps[stage];
-    lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
-    return {p,
-            lines,
-            queries,
-            shared.buffers.bias[stage],
-            batch,
-            queries.start.first_query,
-            0,
-            queries.start.is_marked(),
-            kHasMask && uniform(queries.start.mixed())};
+    return Step::start(p, lines, queries, shared.buffers.bias[stage], batch, queries.start.first_query, 0);
   }
 };
 

@@ -48,6 +48,14 @@ struct Step {
   const bool is_marked, mixed;
   const KeptPairs kept = KeptPairs::of_one_head(p, lines, first);
 
+  // Also sets the lines to the queries' head.
+  DEVICE static Step start(const Params& p, Lines& lines, const QueryStep& queries, const BiasTile& bias_tile,
+                           int batch, int first, int slab) {
+    lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
+    const bool is_marked = queries.start.is_marked(), mixed = kHasMask && uniform(queries.start.mixed());
+    return {p, lines, queries, bias_tile, batch, first, slab, is_marked, mixed};
+  }
+
   // Does all that comes before `for_pairs`.
   DEVICE VisiblePairs prepare(float (&dots)[kQueryTile / 2]) const {
     return VisiblePairs::prepare(p, dots, lines, first, mixed, is_marked,

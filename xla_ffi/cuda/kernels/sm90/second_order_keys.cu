@@ -31,16 +31,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
         const auto weigh = [&](float (&dots)[kQueryTile / 2], u32(&weights)[kQueryTile / 4]) {
           Lines lines;  // found in each step, as no register is left to keep them
           find_lines(p, work, work.first_key + 64 * consumer, lines);
-          lines[0].set_head(p, batch, queries.head), lines[1].set_head(p, batch, queries.head);
-          const Step step{p,
-                          lines,
-                          queries,
-                          buffers.bias[stage],
-                          batch,
-                          query,
-                          consumer,
-                          queries.start.is_marked(),
-                          queries.start.mixed()};
+          const Step step = Step::start(p, lines, queries, buffers.bias[stage], batch, query, consumer);
           step.for_pairs(ColumnStat<0>(queries.lse), dots, step.prepare(dots),
                          [&](int i, Pair low, Pair high) { weights[i / 2] = pack<Element>(low.weight, high.weight); });
         };
