@@ -1,6 +1,7 @@
 // Launches the Hopper kernels that jaxflash/backends/cuda/sm90 chose.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "cuda/families.h"
@@ -67,6 +68,13 @@ void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Para
   launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kMaxSharedBytes, params, plan);
 }
 
+// The polynomial is within 1.7e-5 of tanh wherever that is at most one half: see kernels/sm90/shortcuts.cuh.
+void PlanCap(QueryMajor& plan, const Problem& problem) {
+  constexpr double kTanhTerms[] = {1, -0.33123035, 0.11217369};
+  for (int i = 0; i < 3; ++i)
+    plan.cap_terms[i] = kTanhTerms[i] * std::pow(problem.scale / problem.softcap, 2 * i) * problem.scale / std::log(2);
+}
+
 // A plan with its queries, and how they make the rows of a warpgroup.
 QueryMajor PlanRows(const Problem& problem, int packed_heads) {
   QueryMajor plan{};
@@ -74,6 +82,7 @@ QueryMajor PlanRows(const Problem& problem, int packed_heads) {
   plan.warpgroup_tokens = 64 / packed_heads;
   plan.row_to_token = CeilDiv(1 << 16, packed_heads);
   plan.group = DivisorOf(problem.heads / problem.kv_heads);
+  if (problem.softcap) PlanCap(plan, problem);
   plan.query = TokenMap(QuerySide(problem, problem.query, problem.head_size), plan.warpgroup_tokens, packed_heads);
   return plan;
 }
@@ -214,10 +223,9 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     params.stat_lse = static_cast<float*>(problem.d_query);
     params.stat_delta = params.stat_lse + problem.batch * problem.heads * params.padded_queries;
   }
-  const int64_t rows = problem.batch * problem.heads * params.padded_queries,
-                width = CeilDiv(problem.head_size, 64) * 64;
-  float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums", rows * width);
-  if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, width);
+  const int64_t rows = problem.batch * problem.heads * params.padded_queries;
+  float* const d_query_sums = launcher.Scratch<float>(problem, "d_query_sums", rows * problem.head_size);
+  if (launcher.Setting("prepares_rows")) PrepareRows(launcher, params, d_query_sums, problem.head_size);
   if (launcher.HasProgram("bias")) {
     LaunchBiasMajor(launcher, problem, params);
   } else if (params.d_bias && problem.reproducible) {

@@ -114,6 +114,7 @@ def _add_hopper(launch: Launch, spec: Spec, operands: Operands) -> None:
         (chosen.keys, *((128, width - 128) if widens and width > 128 else ())),
         **sm90.pipeline(chosen, has_helper=widens),
         kTakeTurns=chosen.take_turns,
+        kShortcut=traits.has_shortcut,
         kKeyTile=chosen.keys,
         kBiasStages=0,
         kTasks=True,

@@ -43,6 +43,10 @@ CASES = {
     "scale_beside_summed_dq": attention(150, 1100, scale=traced(-0.1), wanted=("query", "key", "value")),
     "bias_beside_summed_dq": attention(1048, heads=(2, 1), batch=(2, 2), **CAUSAL, bias=bias("nts", BF16), sinks=True),
     "summed_dq_lengths": attention(200, 1100, d=96, batch=(3,), **lengths([200, 65, 133], [1100, 700, 0])),
+    "summed_dq_head_8": attention(130, 1100, d=8),
+    "summed_dq_head_72_lengths": attention(200, 1100, d=72, **lengths([200, 65], [700, 1100])),
+    "summed_dq_head_80": attention(1100, heads=(3, 1), batch=(1,), d=80, **CAUSAL),
+    "summed_dq_head_112": attention(130, 1100, d=112, dtype=FP16),
     "summed_dq_head_128": attention(1100, heads=(6, 2), d=128, **CAUSAL, dtype=FP16, sinks=True),
     "summed_dq_packed": attention(1300, heads=(8, 2), d=128, **CAUSAL, segment_ids=segments(4, padded=True)),
     "summed_dq_many_rounds": attention(130, 1030, heads=(8, 8), batch=(4,), d=128),
@@ -103,6 +107,26 @@ def test_a_band_of_scores_far_from_zero(implementation, shift):
     query[:, ::3, :, 0] = 8
     key[..., 0] = shift
     check(with_arguments(call, query=query, key=key), implementation)
+
+
+@pytest.mark.parametrize("size, cap", [(128, 50.0), (64, 30.0)])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_capped_scores_on_both_sides_of_where_a_polynomial_stands_in(implementation, size, cap, direction):
+    """Each warp's rows have a level of their own, which some keys leave far behind."""
+    call = dense(512, 700, heads=(1, 1), d=size, softcap=cap, scale=1 / 8, **WITH_LSE)
+    query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
+    query[..., 0], key[..., 0] = np.repeat(np.linspace(-cap, cap, 32), 16)[:, None], 8
+    query[..., 1], key[..., 1] = 8, 0
+    key[0, [70, 200, 330, 460], 0, 1] = direction * cap * np.float32([3, 1.3, 0.7, 0.2])
+    check(with_arguments(call, query=query, key=key), implementation)
+    key[1, 300, 0, 1] = direction * 1e20
+    check(dataclasses.replace(with_arguments(call, query=query, key=key), wanted=()), implementation)
+
+
+@pytest.mark.parametrize("slopes", [(0.01, 1.3), (-0.02, -1.3), (0, 50)], ids=str)
+def test_alibi_of_either_sign_and_any_steepness(implementation, slopes):
+    call = dense(300, 700, heads=(2, 1), d=128, query_offset=350, **WITH_LSE)
+    check(with_arguments(call, alibi_slopes=np.float32(slopes)), implementation)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -19,8 +19,8 @@ def test_a_few_heavy_tiles_are_cut_up(shape):
     assert mean <= busiest < mean / 0.85
 
 
-@pytest.mark.parametrize("shape", [(7, 10352, 10, 2, 80), (3, 20000, 28, 4, 96)], ids=str)
-def test_long_sums_of_padded_heads_take_a_few_heads_at_a_time(shape):
+@pytest.mark.parametrize("shape", [(7, 10352, 10, 2, 128), (3, 20000, 28, 4, 96), (4, 8192, 32, 4, 128)], ids=str)
+def test_many_long_sums_take_a_few_heads_at_a_time(shape):
     """Taken all at once, they would fall out of L2."""
     batch, tokens, heads, kv_heads, size = shape
     arrays = (jax.ShapeDtypeStruct((batch, tokens, n, size), jnp.bfloat16) for n in (heads, kv_heads, kv_heads))

@@ -48,7 +48,7 @@ def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTile
         add_query_major(launch, "band_forward", spec, operands, chosen, kBandKeys=chosen.band_keys, kEdgeKeys=edge)
     else:
         constants = {"kTakeTurns": chosen.take_turns, "kAlongDiagonals": _is_along_diagonals(spec, operands, traits)}
-        add_query_major(launch, "forward", spec, operands, chosen, **constants)
+        add_query_major(launch, "forward", spec, operands, chosen, kShortcut=traits.has_shortcut, **constants)
     return launch
 
 
@@ -116,7 +116,7 @@ def _add_bias_kernel(launch: Launch, spec: Spec, operands: Operands) -> None:
 
 
 def _add_query_sums(launch: Launch, sizes: Sizes) -> None:
-    launch.scratch["d_query_sums"] = sizes.group * sizes.padded_queries * round_up(sizes.head_size, 64) * 4
+    launch.scratch["d_query_sums"] = sizes.group * sizes.padded_queries * sizes.head_size * 4
     # A summed dQ is written last, and until then its memory can hold the statistics.
     if 8 * sizes.padded_queries <= 2 * sizes.queries * sizes.head_size:
         launch.settings["stats_in_d_query"] = True
@@ -149,7 +149,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         launch.architecture,
         spec,
         operands,
-        (chosen.queries,),
+        (chosen.queries, round_up(traits.head_size, 16) % 64 or 64),  # the latter for dQ's last piece
         **pipeline(chosen, has_helper=chosen.sums_queries),
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,

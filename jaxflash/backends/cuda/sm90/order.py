@@ -15,7 +15,7 @@ from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
 
 _L2_BUDGET = 16 * 2**20
-_MOST_UNPAIRED_BYTES = 300 * 2**20  # of all units. With more, blocks drift further apart than L2 reaches
+_MOST_UNPAIRED_BYTES = 512 * 2**20  # of all units. With more, blocks drift further apart than L2 reaches
 _ALL_UNITS = 2**30
 _MOST_SIMULATED_JOBS = 2**17
 _MOST_SORTED_JOBS = 2**14
@@ -151,9 +151,7 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         if can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET:
             weight = 1 / 6 if traits.size == 64 else 1 if tiles.sums_queries else 1 / 3
             span *= 1 + min(max(units - 12, 0) / 100, 0.3) * weight
-            # dQ is summed in whole slabs, so a head that leaves one part empty has the least time for its traffic.
-            if tiles.sums_queries and sizes.head_size % 64:
-                span *= 1 + 0.2 * max(units * unit_bytes / _MOST_UNPAIRED_BYTES - 1, 0)
+            span *= 1 + 0.2 * max(units * unit_bytes / _MOST_UNPAIRED_BYTES - 1, 0) * tiles.sums_queries
         return span + _SHARING_COST * (sharing.shared_jobs > 0)
 
     def ways(paired: bool) -> list[Sharing]:

@@ -58,7 +58,8 @@ def forward(traits: Traits) -> QueryTiles:
     if traits.options == 1 and size == 64 and not traits.has_bias:
         return QueryTiles(3 if traits.has_segments else 4, 64)
     if size == 128 and (traits.only_bias or traits.one_light_option or traits.nearly_plain):
-        return QueryTiles(3, 64, take_turns=not traits.has_softcap)  # with tanh, a turn would wait for the softmax
+        # With tanh, a turn would wait for the softmax.
+        return QueryTiles(3, 64, take_turns=traits.has_shortcut or not traits.has_softcap)
     if traits.options > traits.nearly_plain and size > 128:
         return QueryTiles(2, 64 if traits.options < 3 else 32, query_stages=1, take_turns=True)
     if traits.options and size <= 128:

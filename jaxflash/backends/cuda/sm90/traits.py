@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxflash.backends.cuda import common, functions
 from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
@@ -35,6 +37,7 @@ class Traits(NamedTuple):
     factored: bool  # see `common.has_factored_scores`
     options: int  # how many of those that act on single scores, and so take registers from the products
     one_light_option: bool  # whether there is just one, and it takes few
+    has_shortcut: bool  # whether the forward kernel has one for that: see kernels/sm90/shortcuts.cuh
 
     @classmethod
     def of(cls, spec: Spec, operands: Operands) -> "Traits":
@@ -62,6 +65,7 @@ class Traits(NamedTuple):
         # A warp shares the hashes of dropout's columns, which differ by head, and sums a table's gradient.
         keeps_heads_apart = stages_bias or has_dropout or has_tables
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
+        factored = common.has_factored_scores(spec, operands)
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
@@ -81,9 +85,10 @@ class Traits(NamedTuple):
             has_dropout=has_dropout,
             has_softcap=spec.softcap is not None,
             has_drafts=bool(chosen["kHasDrafts"]),
-            factored=common.has_factored_scores(spec, operands),
+            factored=factored,
             options=options,
             one_light_option=options == 1 and not is_heavy and not (chosen["kHasMask"] and chosen["kHasLengths"]),
+            has_shortcut=options == 1 and factored and _suits_a_shortcut(spec, operands, sizes),
         )
 
     @property
@@ -105,6 +110,17 @@ class Traits(NamedTuple):
     def tokens(self) -> int:
         """Of one warpgroup."""
         return 64 // self.packed_heads
+
+
+def _suits_a_shortcut(spec: Spec, operands: Operands, sizes: Sizes) -> bool:
+    if max(sizes.head_size, sizes.value_size) > 128:  # the products then take longer than the scores anyway
+        return False
+    if spec.batch_invariant or spec.wants_max_logit or operands.key.dtype != operands.query.dtype:
+        return False
+    if spec.softcap is None:
+        return operands.alibi_slopes is not None
+    # A smaller cap leaves the polynomial no range. A larger one, or float16, would let its error show.
+    return operands.query.dtype == jnp.bfloat16 and 28 <= spec.softcap <= 64 and 2**-16 < spec.scale < 2**16
 
 
 def _packed_heads(group: int, narrow: bool, latent: bool) -> int:

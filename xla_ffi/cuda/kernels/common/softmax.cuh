@@ -63,6 +63,17 @@ struct Softmax {
     for (int row = 0; row < 2; ++row) sum[row] = kFirst ? partial[row] : sum[row] + partial[row];
   }
 
+  // Like `add` for moderate pivots, where exponent(i, offset) gives the base-2 score i plus `offset`. If a pivot would
+  // have to rise, it takes nothing in, and returns false.
+  template <int kScores, typename Exponent, typename Emit>
+  DEVICE bool try_add(Exponent exponent, Emit emit) {
+    float partial[2];
+    weigh<kScores>(exponent, pivot, partial, emit);
+    if (!__all_sync(kAllLanes, partial[0] + partial[1] <= kMaxPartialSum)) return false;
+    sum[0] += partial[0], sum[1] += partial[1];
+    return true;
+  }
+
   // Like `add`, for rows that have no other scores; `is_empty(row)` says that one has none at all. bfloat16 has the
   // range to hold most rows' weights with a pivot of zero, so that is tried first.
   template <int kScores, typename IsEmpty, typename Emit>
@@ -148,10 +159,13 @@ struct Softmax {
   template <int kScores, typename Emit>
   DEVICE static void weigh(const float (&scores)[kScores], float to_base2, const float (&from)[2], float (&sums)[2],
                            Emit emit) {
+    weigh<kScores>([&](int i, float offset) { return fmaf(scores[i], to_base2, offset); }, from, sums, emit);
+  }
+
+  template <int kScores, typename Exponent, typename Emit>
+  DEVICE static void weigh(Exponent exponent, const float (&from)[2], float (&sums)[2], Emit emit) {
     // Rounding towards zero keeps kNoPivot finite.
-    const auto weight = [&](int i) {
-      return fast_exp2(fmaf(scores[i], to_base2, __fmul_rz(from[row_of(i)], -kLog2E)));
-    };
+    const auto weight = [&](int i) { return fast_exp2(exponent(i, __fmul_rz(from[row_of(i)], -kLog2E))); };
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
       const float low = weight(i), high = weight(i + 1);

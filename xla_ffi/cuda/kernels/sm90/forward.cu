@@ -3,7 +3,7 @@
 // A consumer alternates between two phases: the products for the next scores and the previous weights, and softmax.
 // While one consumer is in its products, the others are in softmax.
 #include "common/dropout.cuh"
-#include "sm90/forward_rows.cuh"
+#include "sm90/shortcuts.cuh"
 #include "sm90/widening.cuh"
 
 namespace jaxflash::cuda {
@@ -104,12 +104,15 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         if constexpr (!kScoresFirst) start_scores();
         turns.hand_on();
         if constexpr (kScoresFirst) {
+          const bool is_short = has_shortcut(walk, step, softmax);
           await_products<1>(scores);
           shared.key_ring.release(walk.use);
-          apply_options(walk, step, stored, scores);
+          if (!is_short) apply_options(walk, step, stored, scores);
           pin(scores);
           await_products<0>(out);
           shared.value_ring.release(previous);
+          if (is_short && try_shortcut(walk, step, scores, softmax, weights)) continue;
+          if (is_short) apply_options(walk, step, stored, scores);
         } else {
           await_products<1>();
           walk.release_bias(previous);

@@ -52,6 +52,7 @@ struct QueryMajor {
   void* fp8_values;                    // [batch, KV heads, tiles]: see sm90/fp8_values.cuh
   Tasks tasks;                         // in place of the schedule, of which only `inner_units` is then set
   unsigned zero;                       // see Stationary::keep_alive
+  float cap_terms[3];                  // of a capped score in base 2, by odd powers of the dot product
 };
 
 // For the kernel that gives a block some keys, and walks their queries.
@@ -62,7 +63,7 @@ struct KeyMajor {
   unsigned zero;        // see Stationary::keep_alive
   int heads_inner;      // whether the walk visits all heads of a group before the next query tile
   int alternates;       // whether every other tile is walked from its first query
-  float* d_query_sums;  // [batch, heads, padded queries / 64, slabs], each 64 x 64 in fragment order
+  float* d_query_sums;  // [batch, heads, padded queries / 16], each 16 x head size in fragment order
   float* key_sums;      // [tiles that are dealt out in shares, slots], each dK and dV in fragment order
   int slots;            // 1, or one for each share where the order of sums must be fixed
   int slice;            // of the columns, which this launch sums

@@ -7,9 +7,8 @@
 
 namespace jaxflash::cuda {
 
-// A step's dQ comes in pieces of 64 x 64, which is what the adder's registers hold.
+// A step's dQ comes in pieces of up to 64 x 64, which is what the adder's registers hold.
 inline constexpr int kPieces = KeyTile::kSlabs;
-inline constexpr int kPieceFloats = 64 * 64;
 static_assert(kWantsQuery == (kHelperRegisters > 0) && (!kWantsQuery || (kQueryTile == 64 && kWantsKey)));
 
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
@@ -22,6 +21,9 @@ struct QuerySumBuffers {
   Tiles<ScoreTile, kWantsQuery ? 2 : 0> d_dots;
   Tiles<PieceStaging, kWantsQuery ? 2 : 0> staging;
 };
+
+// The sums of one warp's 16 among the 64 queries that `rows_index` names.
+DEVICE float* warp_sums(float* sums, int rows, int warp) { return sums + (i64(rows) * 4 + warp) * 16 * kHeadSize; }
 
 struct QuerySums {
   QuerySumBuffers& buffers;
@@ -41,31 +43,36 @@ struct QuerySums {
 
   // The adder's whole step.
   DEVICE void add(const KeyMajor& plan, KeyMajorControl& control, u32 use, const KeyTile& keys) const {
-    const int warp = uniform(warp_in_warpgroup());
     ring.await_full(use);
-    const int rows = control.rows_of(use);
+    add_pieces<0>(plan, control.rows_of(use), use, keys);
+  }
+
+ private:
+  template <int kIndex>
+  DEVICE void add_pieces(const KeyMajor& plan, int rows, u32 use, const KeyTile& keys) const {
+    constexpr bool kIsLast = kIndex == kPieces - 1;
+    constexpr int kColumns = kIsLast ? kHeadSize - 64 * kIndex : 64;
+    const int warp = uniform(warp_in_warpgroup());
+    float piece[round_up(kColumns, 16) / 2];
+    begin_products();
+    multiply_transpose(piece, buffers.d_dots[ring.stage(use)], 0, keys, kIndex);
+    commit_products();
+    float* const sums = warp_sums(plan.d_query_sums, uniform(rows), warp) + 16 * 64 * kIndex;
+    auto& staged = buffers.staging[(use * kPieces + kIndex) % 2].values[warp];
+    await_store_reads<1>();
+    await_products<0>(piece);
+    __syncwarp();
+    if constexpr (kIsLast) ring.release(use);
 #pragma unroll
-    for (int index = 0; index < kPieces; ++index) {
-      float piece[32];
-      begin_products();
-      multiply_transpose(piece, buffers.d_dots[ring.stage(use)], 0, keys, index);
-      commit_products();
-      float* const sums = plan.d_query_sums + ((i64(uniform(rows)) * kPieces + index) * 4 + warp) * (kPieceFloats / 4);
-      auto& staged = buffers.staging[(use * kPieces + index) % 2].values[warp];
-      await_store_reads<1>();
-      await_products<0>(piece);
-      __syncwarp();
-      if (index == kPieces - 1) ring.release(use);
-#pragma unroll
-      for (int i = 0; i < 32; i += 4)
-        staged[i / 4][lane_index()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
-      fence_async_proxy();
-      __syncwarp();
-      if (elected()) {
-        add_floats(sums, shared_address(staged), sizeof(staged));
-        commit_stores();
-      }
+    for (int i = 0; i < kColumns / 2; i += 4)
+      staged[i / 4][lane_index()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) {
+      add_floats(sums, shared_address(staged), 16 * kColumns * sizeof(float));
+      commit_stores();
     }
+    if constexpr (!kIsLast) add_pieces<kIndex + 1>(plan, rows, use, keys);
   }
 };
 
@@ -75,12 +82,12 @@ extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_co
     const int tiles = ceil_div(p.queries, 64);
     const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * 64,
               batch = blockIdx.x / p.heads / tiles;
-    const float4* own =
-        reinterpret_cast<float4*>(sums + i64(rows_index(p, batch, head, first)) * kPieces * kPieceFloats);
-    float values[32 * KeyTile::kSlabs];
+    const auto* own =
+        reinterpret_cast<float4*>(warp_sums(sums, rows_index(p, batch, head, first), warp_in_warpgroup()));
+    float values[kHeadSize / 2];
 #pragma unroll
-    for (int i = 0; i < 32 * KeyTile::kSlabs; i += 4) {
-      const float4 four = __ldcs(own + (i / 32 * 4 + warp_in_warpgroup()) * 256 + i % 32 * 8 + lane_index());
+    for (int i = 0; i < kHeadSize / 2; i += 4) {
+      const float4 four = __ldcs(own + 8 * i + lane_index());
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
 #pragma unroll

@@ -174,9 +174,9 @@ DEVICE void multiply_transposes_add(float (&result)[B::kRows / 2], const A& a, c
     wgmma<1, 1, 0>(result, descriptor(left, A::rows_at(step)), descriptor(right, B::columns_at(step)));
 }
 
-// result = transpose(a slab of a) x (a slab of b)
-template <typename A, typename B>
-DEVICE void multiply_transpose(float (&result)[32], const A& a, int a_slab, const B& b, int b_slab) {
+// result = transpose(a slab of a) x (the first columns of a slab of b)
+template <int N, typename A, typename B>
+DEVICE void multiply_transpose(float (&result)[N], const A& a, int a_slab, const B& b, int b_slab) {
   static_assert(A::kRows == B::kRows);
   const u32 left = a.described(0, a_slab), right = b.described(0, b_slab);
   wgmma<0, 1, 1>(result, descriptor(left, 0), descriptor(right, 0));
