@@ -12,7 +12,7 @@ from contract.random_functions import TABLES, random_mask, random_score
 from jaxflash import masks
 from jaxflash.arguments import canonical, parsing
 from jaxflash.core import expressions
-from jaxflash.core.expressions.evaluation import read
+from jaxflash.core.expressions import lookups
 
 pytestmark = pytest.mark.usefixtures("on_the_host")
 BATCH, HEADS = 2, 2
@@ -25,7 +25,7 @@ def _call(queries, keys, **options):
 
 def _classes(spec, operands, row, last_row, column, last_column):
     corners = {"row": row, "last_row": last_row, "column": column, "last_column": last_column}
-    found = expressions.evaluate(spec.mask_mod.bounds, functools.partial(read, operands.captured), **corners)
+    found = expressions.evaluate(spec.mask_mod.bounds, lambda n, at: lookups.read(operands.captured[n], at), **corners)
     return [jnp.broadcast_to(one, (BATCH, HEADS, len(row), len(column))) for one in found]
 
 
@@ -77,6 +77,23 @@ def test_scores_and_their_gradients(seed):
 
     got, expected = jax.jit(lambda: (with_gradients(ours), with_gradients(plain)))()
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-4), got, expected)
+
+
+@pytest.mark.parametrize(
+    "table_shape, index_shape",
+    [((2, 3, 7), (9, 11)), ((1, 3, 40), (2, 1, 1, 11)), ((2, 1, 5), (2, 3, 9, 1)), ((1, 1, 1), ())],
+)
+def test_a_lookup_in_order_has_the_plain_derivatives(table_shape, index_shape):
+    rng = np.random.default_rng(0)
+    table, step = rng.standard_normal((2, *table_shape), np.float32)
+    index = rng.integers(-3, 12, index_shape, np.int32)
+    weights = rng.standard_normal((2, 3, 9, 11), np.float32)
+
+    def derivatives(read):
+        return jax.jvp(jax.grad(lambda table: (weights * jnp.sin(read(table, index))).sum()), (table,), (step,))
+
+    got, expected = jax.jit(lambda: (derivatives(lookups.read_in_order), derivatives(lookups.read)))()
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
 
 _DOCUMENTS = np.arange(2048) // 640

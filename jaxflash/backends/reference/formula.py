@@ -69,7 +69,9 @@ def terms(spec: Spec, operands: Operands, block: Block = WHOLE) -> tuple[jax.Arr
         scores -= operands.alibi_slopes[..., None, None] * jnp.abs(distance).astype(dtype)
     if spec.score_mod is not None:
         pairs = block.indices(*scores.shape[-2:])
-        scores = rounded(expressions.scores_of_block(spec.score_mod, operands.captured, scores, visible, *pairs))
+        in_order = spec.reproducible and spec.platform != "cpu"  # a CPU has that order anyway
+        scores = expressions.scores_of_block(spec.score_mod, operands.captured, scores, visible, *pairs, in_order)
+        scores = rounded(scores)
     sinks = jnp.full(scores.shape[:-2], -jnp.inf, dtype) if operands.sinks is None else operands.sinks
     return jnp.where(visible, scores, -jnp.inf), value, sinks[..., None]
 

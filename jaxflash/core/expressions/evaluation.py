@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxflash.core.expressions import lookups
 from jaxflash.core.expressions.format import Expression, MaskMod, Operation, ScoreMod
 
 # Reads a captured array, given its number and the indices. It must clamp them.
@@ -63,26 +64,34 @@ def evaluate(
     return [values[place] for place in expression.results]
 
 
-def read(captured: Sequence[jax.Array], array: int, index: jax.Array) -> jax.Array:
-    """A lookup for blocks `[*B, N, rows, columns]`."""
-    table = captured[array]
-    index = jnp.expand_dims(index, range(table.ndim + 1 - index.ndim))
-    return jnp.take_along_axis(table[..., None, :], jnp.clip(index, 0, table.shape[-1] - 1), -1, mode="clip")
+def _lookup_in(captured: Sequence[jax.Array], in_order: bool = False) -> Lookup:
+    def lookup(array: int, index: jax.Array) -> jax.Array:
+        has_gradient = jnp.issubdtype(captured[array].dtype, jnp.floating)
+        return (lookups.read_in_order if in_order and has_gradient else lookups.read)(captured[array], index)
+
+    return lookup
 
 
 def mask_of_block(mask_mod: MaskMod, captured: Sequence[jax.Array], row: Any, column: Any, dtype: DTypeLike) -> Any:
     """Which pairs are visible. `row`, `column` and the result broadcast to `[*B, N, rows, columns]`."""
-    return evaluate(mask_mod.value, functools.partial(read, captured), dtype, row=row, column=column)[0]
+    return evaluate(mask_mod.value, _lookup_in(captured), dtype, row=row, column=column)[0]
 
 
 def scores_of_block(
-    score_mod: ScoreMod, captured: Sequence[jax.Array], scores: jax.Array, visible: jax.Array, row: Any, column: Any
+    score_mod: ScoreMod,
+    captured: Sequence[jax.Array],
+    scores: jax.Array,
+    visible: jax.Array,
+    row: Any,
+    column: Any,
+    in_order: bool = False,
 ) -> jax.Array:
     """The new scores `[*B, N, rows, columns]`, with -inf where not `visible`.
 
     JAX can differentiate them any number of times, by `scores` and `captured`. Hidden pairs add nothing to that.
+    With `in_order`, the gradients of `captured` are summed in a fixed order on any device.
     """
-    lookup = functools.partial(read, captured)
+    lookup = _lookup_in(captured, in_order)
     plain = evaluate(score_mod.value, lookup, scores.dtype, score=scores, row=row, column=column)[0]
     visible &= plain != -jnp.inf
 
@@ -103,7 +112,7 @@ def _results(score_mod: ScoreMod, inputs: Mapping[str, Any], places: Sequence[in
         for place, one in enumerate(score_mod.derivatives.operations)
     )
     scores = inputs["score"]
-    results = evaluate(Expression(operations, ()).keeping(places), functools.partial(read, ()), scores.dtype, **inputs)
+    results = evaluate(Expression(operations, ()).keeping(places), _lookup_in(()), scores.dtype, **inputs)
     return [result + jnp.zeros_like(scores) for result in results]
 
 
@@ -117,8 +126,8 @@ def _new_scores_jvp(score_mod: ScoreMod, primals: Any, tangents: Any) -> tuple[j
     """Takes the expression's own derivatives, which follow any custom rule in the user's function."""
     operations, results = score_mod.derivatives
     places = {(one.value, one.operands): place for place, one in enumerate(operations) if one.name == "lookup"}
-    lookups = [places[array, (index,)] for array, index in zip(score_mod.arrays, results[2::2], strict=True)]
-    names = ["score", *(f"lookup {place}" for place in lookups)]
+    moving = [places[array, (index,)] for array, index in zip(score_mod.arrays, results[2::2], strict=True)]
+    names = ["score", *(f"lookup {place}" for place in moving)]
     slopes = _results(score_mod, primals[0], results[1::2])
     terms = [slope * tangents[0][name] for slope, name in zip(slopes, names, strict=True)]
     return _new_scores(score_mod, primals[0]), functools.reduce(operator.add, terms)

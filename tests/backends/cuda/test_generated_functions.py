@@ -156,3 +156,25 @@ def test_hidden_tiles_are_never_read(implementation):
     expected = results(functools.partial(attend, implementation="reference"), make, (query, key, value), ())
     key[:, 128:4352] = value[:, 128:4352] = np.nan
     assert_close(results(attend, make, (query, key, value), ()), expected, jnp.float16)
+
+
+@on_cuda
+def test_a_second_derivative_by_a_table_is_reproducible(implementation):
+    """No kernel serves it, and XLA's own gradient of a lookup would add in no fixed order."""
+    arrays, table = inputs(600, 600, dtype=jnp.float16), normal(3, 4, 17)
+
+    def loss(table, reproducible):
+        def score_mod(score, batch, head, query, key):
+            return score + table[head, jnp.clip(key - query, -8, 8) + 8]
+
+        out = jaxflash.attention(*arrays, score_mod=score_mod, reproducible=reproducible, implementation=implementation)
+        return jnp.square(out.astype(jnp.float32)).sum()
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def product(table, reproducible):
+        return jax.jvp(lambda table: jax.grad(loss)(table, reproducible), (table,), (table,))[1]
+
+    first = product(table, True)
+    np.testing.assert_allclose(first, product(table, False), atol=2e-3 * abs(first).max())
+    for _ in range(3):
+        np.testing.assert_array_equal(product(table, True), first)
