@@ -158,6 +158,27 @@ def test_gradients_of_every_pattern_of_index(implementation, tokens, reproducibl
         np.testing.assert_equal(results(attend, make, arrays, tables), got)
 
 
+def test_lookups_that_many_tokens_share_are_reproducible(implementation, tokens):
+    """XLA makes these before the kernel."""
+
+    def make(table, kinds, by_kind):
+        t5 = scores.t5_buckets(table, max_distance=40)
+
+        def score_mod(s, b, h, q, k):
+            filled = jnp.tanh(by_kind[h // 3]).at[kinds[b, k]].get(mode="fill", fill_value=0.5)
+            return t5(s, b, h, q, k) + by_kind[1, kinds[b, q] % 5] * filled
+
+        return {"score_mod": score_mod, "query_offset": np.int32([0, 5, -7])}
+
+    kinds = np.random.default_rng(0).integers(0, 7, (3, tokens), np.int32)
+    arrays, tables = inputs(tokens, tokens, (3,), dtype=FP16), [normal(3, 16, 4), kinds, normal(4, 2, 5)]
+    attend = functools.partial(jaxflash.attention, implementation=implementation, reproducible=True)
+    got = results(attend, make, arrays, tables)
+    assert_close(got, results(plain, make, arrays, tables), FP16)
+    if support.runs_on_gpu(implementation):
+        np.testing.assert_equal(results(attend, make, arrays, tables), got)
+
+
 @slow
 @pytest.mark.parametrize("shape", [(70, 9000), (9000, 70)], ids=["keys", "queries"])
 def test_a_mask_that_shows_a_short_part_of_a_long_side(implementation, tokens, shape):

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from contract.functions import assert_close, check, inputs, normal, plain, results
 from jax import P
@@ -41,6 +42,26 @@ def test_indices_are_global_on_a_mesh(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_lookups_follow_offsets_that_are_split(kind, reproducible):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu")[:4])
+
+    def with_offsets(offsets, *tables):
+        return make(*tables) | {"query_offset": offsets}
+
+    def attend(*arrays, **functions):
+        out = jaxflash.attention(*arrays, **functions, reproducible=reproducible)
+        return jax.sharding.reshard(out, P()) if kind == AxisType.Explicit else out
+
+    offsets = np.int32([0, 3])
+    expected = results(plain, with_offsets, ARRAYS, (offsets, *TABLES))
+    with jax.set_mesh(mesh):
+        arrays, offsets = jax.device_put(ARRAYS, SPLIT), jax.device_put(offsets, P("data"))
+        assert_close(results(attend, with_offsets, arrays, (offsets, *TABLES)), expected, "float32")
+
+
+@pytest.mark.slow
 def test_batch_and_head_are_local_inside_shard_map():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
 
@@ -61,7 +82,9 @@ def test_positions_count_in_the_whole_ring(layout):
     def shard(*arrays, **options):
         if layout == "zigzag":
             arrays = [jaxflash.to_zigzag(array, axis_name="ring") for array in arrays]
-        out = jaxflash.ring_attention(*arrays, axis_name="ring", layout=layout, **options)
+        out = jaxflash.ring_attention(
+            *arrays, axis_name="ring", layout=layout, reproducible=layout == "contiguous", **options
+        )
         return jaxflash.from_zigzag(out, axis_name="ring") if layout == "zigzag" else out
 
     def ring(*arrays, **options):

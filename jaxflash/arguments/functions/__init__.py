@@ -53,7 +53,7 @@ def attach(options: Options, spec: Spec, operands: Operands, frame: Frame) -> tu
     }
     if 0 in (*frame.batch, frame.queries, frame.keys):
         return spec, operands
-    captured = Captured(frame, dtype)
+    captured = Captured(frame, dtype, spec.reproducible)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         lowered = {name: Lowering(name, result, captured) for name, result in graphs.items()}
         if "score_mod" in lowered:

@@ -18,6 +18,7 @@ from jaxflash.arguments.options import describe
 # "diagonal" stands for `key - query`.
 TOKENS = frozenset(("query", "key", "diagonal"))
 INDICES = ("batch", "head", "query", "key")
+LOOKUPS = ("gather", "dynamic_slice")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,6 +112,16 @@ def derived(name: str, shape: Sequence[int], dtype: Any, operands: Sequence[Valu
     return Value(
         tuple(shape), dtype, name, depends, tuple(operands), slopes=slopes, has_parameters=has_parameters, **fields
     )
+
+
+def places_read(lookup: Value) -> Value:
+    """The same lookup in a new argument, a table of int32. It gives -1 for an index that reads nothing."""
+    table, *starts = lookup.operands
+    function, equation = lookup.function, lookup.equation
+    if equation is not None and lookup.name == "gather":
+        function = functools.partial(_result, equation.replace(params={**equation.params, "fill_value": -1}), 0)
+    numbers = Value(table.shape, np.dtype(np.int32), "numbers")
+    return derived(lookup.name, lookup.shape, numbers.dtype, (numbers, *starts), function=function)
 
 
 def _slopes(name: str, operands: Sequence[Value]) -> tuple[int, int] | None:

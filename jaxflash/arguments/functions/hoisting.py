@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments.functions import translation
-from jaxflash.arguments.functions.graph import ARGUMENTS, INDICES, TOKENS, Value
-from jaxflash.core.expressions.nodes import in_order
+from jaxflash.arguments.functions import graph, translation
+from jaxflash.arguments.functions.graph import ARGUMENTS, INDICES, LOOKUPS, TOKENS, Value
+from jaxflash.core.expressions import lookups
+from jaxflash.core.expressions.nodes import INT_MAX, in_order
 
 # Their derivatives are never NaN.
 _LINEAR = ("add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "reshape", "concatenate")
-_LINEAR_TOO = ("gather", "dynamic_slice", "slice", "squeeze", "reduce_sum")
+_LINEAR_TOO = (*LOOKUPS, "slice", "squeeze", "reduce_sum")
 
 
 class Frame(NamedTuple):
@@ -61,26 +62,50 @@ class Frame(NamedTuple):
         return max(1, {"query": self.queries, "key": self.keys, "diagonal": diagonals, "head": 1}[side])
 
 
-def compute(value: Value, frame: Frame) -> jax.Array:
+def compute(value: Value, frame: Frame, reproducible: bool = False) -> jax.Array:
     """A value for each batch entry, head and entry of its side: `[*b, n, count, *value.shape]`."""
     side = frame.side(value)
     assert side is not None
     indices = _indices(frame, side)
     needed = value.depends - {"diagonal"} | ({"key"} if side == "diagonal" else set())
-    # Each index has the axes [*b, n, count], of which those of size 1 are not mapped.
-    rank = len(frame.batch) + 2
-    arrays = [indices[name] if name in needed else jnp.zeros((1,) * rank, jnp.int32) for name in INDICES]
-    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
-    function: Any = functools.partial(_evaluate, value)
+    zero = jnp.zeros((1,) * (len(frame.batch) + 2), jnp.int32)
+    given = {ARGUMENTS[name]: indices[name] if name in needed else zero for name in INDICES}
+    for one in in_order([value]):
+        is_one_slice = one.name == "dynamic_slice" and not one.depends
+        if reproducible and one.has_parameters and one.name in LOOKUPS and not is_one_slice:
+            given[one] = _look_up_in_order(one, given, zero.ndim)
+    return _for_each_entry(value, given, zero.ndim)
+
+
+def _for_each_entry(value: Value, given: dict[Value, jax.Array], rank: int) -> jax.Array:
+    """`given` arrays and the result start with the `rank` axes `[*b, n, count]`, of which those of size 1 broadcast."""
+    used = {one: given[one] for one in in_order([value], lambda one: one not in given) if one in given}
+    shape = jnp.broadcast_shapes((1,) * rank, *(array.shape[:rank] for array in used.values()))
+    function: Any = functools.partial(_evaluate, value, list(used))
     for axis in reversed(range(rank)):
         if shape[axis] != 1:
-            function = jax.vmap(function, tuple(None if array.shape[axis] == 1 else 0 for array in arrays))
-    return jnp.asarray(function(*map(jnp.squeeze, arrays))).reshape(*shape, *value.shape)
+            function = jax.vmap(function, tuple(None if array.shape[axis] == 1 else 0 for array in used.values()))
+    arrays = [array.squeeze([axis for axis in range(rank) if array.shape[axis] == 1]) for array in used.values()]
+    return jnp.asarray(function(*arrays)).reshape(*shape, *value.shape)
+
+
+def _look_up_in_order(lookup: Value, given: dict[Value, jax.Array], rank: int) -> jax.Array:
+    """Many entries may read one element, whose gradient a GPU would then add up in no fixed order."""
+    table = _for_each_entry(lookup.operands[0], given, rank)
+    if table.size > INT_MAX:
+        raise ValueError(
+            f"with reproducible=True, score_mod may index floats only in arrays of up to {INT_MAX} elements"
+        )
+    places = graph.places_read(lookup)
+    numbers = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
+    index = _for_each_entry(places, given | {places.operands[0]: numbers}, rank)
+    found = lookups.read_in_order(table.ravel(), index.ravel()).reshape(index.shape)
+    return jnp.where(index >= 0, found, jax.lax.stop_gradient(_for_each_entry(lookup, given, rank)))
 
 
 def _indices(frame: Frame, side: str) -> dict[str, jax.Array]:
     def spread(array: int | jax.Array) -> Any:
-        return array if isinstance(array, int) else array[..., None, :]
+        return array if isinstance(array, int) else _replicated(array)[..., None, :]
 
     ones = (1,) * len(frame.batch)
     tokens = jnp.arange(frame.count(side), dtype=jnp.int32).reshape(*ones, 1, -1)
@@ -100,18 +125,17 @@ def _indices(frame: Frame, side: str) -> dict[str, jax.Array]:
     return indices
 
 
-def _evaluate(value: Value, *indices: jax.Array) -> Any:
-    known: dict[Value, Any] = dict(zip(ARGUMENTS.values(), indices, strict=True))
-    for one in in_order([value]):
-        if one.function is not None:
-            known[one] = _run(one, [known[operand] for operand in one.operands])
-        elif one not in known:
-            known[one] = _replicated(one.source)
+def _evaluate(value: Value, given: Sequence[Value], *arrays: jax.Array) -> Any:
+    known: dict[Value, Any] = dict(zip(given, arrays, strict=True))
+    for one in in_order([value], lambda one: one not in given):
+        if one not in known:
+            operands = [known[operand] for operand in one.operands]
+            known[one] = _replicated(one.source) if one.function is None else _run(one, operands)
     return known[value]
 
 
 def _replicated(array: Any) -> Any:
-    """On an explicit mesh, JAX could not tell how a lookup into a split array is to be split."""
+    """On an explicit mesh, JAX could not tell how a lookup is to be split if its array or index is."""
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 

@@ -29,8 +29,8 @@ _RESHAPES = ("broadcast_in_dim", "reshape", "convert_element_type")
 class Captured:
     """The arrays that a call's two functions read, as they are gathered."""
 
-    def __init__(self, frame: Frame, dtype: Any) -> None:
-        self.frame, self.dtype = frame, dtype
+    def __init__(self, frame: Frame, dtype: Any, reproducible: bool) -> None:
+        self.frame, self.dtype, self.reproducible = frame, dtype, reproducible
         self.arrays: list[jax.Array] = []
         self.row, self.column = nodes.ROW, nodes.COLUMN
         if frame.has_blocks:
@@ -162,7 +162,7 @@ class Lowering:
             return translation.constants(value.source, value.dtype)
         if value.equation is None:
             return nodes_of(nodes.SCORE if value.name == "score" else getattr(self.captured, value.name))
-        if value.name in ("gather", "dynamic_slice"):
+        if value.name in graph.LOOKUPS:
             return self._look_up(value)
         if value.name not in translation.KNOWN:
             raise Untranslatable(value.name)
@@ -185,7 +185,7 @@ class Lowering:
         if side is None:
             raise Untranslatable("an index into an array")
         if table not in self._arrays:
-            array = hoisting.compute(table, self.frame)
+            array = hoisting.compute(table, self.frame, self.captured.reproducible and self.name == "score_mod")
             margins = _margins(side, array.shape[-1]) if self.name == "score_mod" and not table.shape else (0, 0)
             if any(margins):
                 array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [margins])

@@ -24,7 +24,9 @@ def _read_in_order_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     order = jnp.argsort(flat)
     ranked = _take(flat, order)
     starts_run = jnp.diff(ranked, prepend=-1) != 0
-    firsts, starts_run = jnp.broadcast_arrays(jnp.where(starts_run, _take(tangents[0], ranked), 0), starts_run)
+    # Each row of indices gets a table of its own, under `vmap` too, so that no two rows add to one element.
+    tables = jnp.where(starts_run[..., :1], tangents[0], 0)
+    firsts, starts_run = jnp.broadcast_arrays(jnp.where(starts_run, _take(tables, ranked), 0), starts_run)
 
     def latest(earlier: Any, later: Any) -> tuple[jax.Array, jax.Array]:
         return jnp.where(later[1], later[0], earlier[0]), earlier[1] | later[1]
