@@ -19,6 +19,8 @@ CALLS = {
     "splits_that_the_mask_empties": lambda: dense(20, 4000, (4, 2), batch=(1,), wanted=(), mask=mask("bn1s", 0.2, 300)),
     "splits_of_segments": lambda: dense(100, 3000, (3, 1), wanted=(), segment_ids=segments(3, pair=True)),
     "paged_prefill": lambda: paged(200, [2100, 333], 16, d=128, heads=(8, 2), sinks=True),
+    "paged_prefill_with_a_cap": lambda: paged(200, [2100, 333], 16, d=128, softcap=50.0),
+    "splits_with_alibi": lambda: dense(64, 5000, (8, 2), batch=(1,), wanted=(), **CHUNK, alibi_slopes=True),
     "pages_of_four": lambda: paged(70, [300, 71], 4, d=72, dtype=FP16, local_window_size=100),
     "pages_wider_than_a_tile": lambda: paged(70, [900, 400], 384, d=256),
     "more_entries_than_the_decode_kernel_splits": lambda: paged(1, [9] * 299 + [2500], 64, d=8, heads=(2, 1)),

@@ -26,6 +26,9 @@ DEVICE void apply_options(QueryWalk<Rows>& walk, KeyStep step, const StoredScale
 // Whether the product for the scores goes first, so that the options are applied while the other runs.
 inline constexpr bool kScoresFirst = kFactoredScores && !kPlainScores;
 
+// Beside a long softmax, products start slowly. Ending a turn after its first lets the next consumer fill the gaps.
+inline constexpr bool kHandsOnEarly = kShortcut && kHasSoftcap;
+
 template <bool kFirst>
 DEVICE void weigh(QueryWalk<Rows>& walk, KeyStep step, const StoredScales<Rows>& stored, float (&scores)[kKeyTile / 2],
                   Softmax& softmax, u32 (&weights)[kKeyTile / 4], float (&out)[kValueWidth / 2]) {
@@ -92,6 +95,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         shared.value_ring.await_full(previous);
         shared.key_ring.await_full(walk.use);
         const KeyStep step = walk.step(tile);
+        const bool is_short = has_shortcut(walk, step, softmax);
         turns.take();
         begin_products(weights, out);
         const auto start_scores = [&] {
@@ -99,12 +103,12 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
           commit_products();
         };
         if constexpr (kScoresFirst) start_scores();
+        if constexpr (kHandsOnEarly) turns.hand_on();
         add_values(out, weights, walk.values(previous));
         commit_products();
         if constexpr (!kScoresFirst) start_scores();
-        turns.hand_on();
+        if constexpr (!kHandsOnEarly) turns.hand_on();
         if constexpr (kScoresFirst) {
-          const bool is_short = has_shortcut(walk, step, softmax);
           await_products<1>(scores);
           shared.key_ring.release(walk.use);
           if (!is_short) apply_options(walk, step, stored, scores);

@@ -17,6 +17,9 @@ struct PolynomialCap {
   }
 
   DEVICE float exponent(int i, float dot, float offset) const {
+    const Params& p = walk.p;
+    // The slow unit has time for a quarter of the scores.
+    if (8 * i >= 3 * kKeyTile) return fmaf(fast_tanh(dot * in_units(p, p.scale)), p.softcap * kLog2E, offset);
     const auto& [linear, cubic, quintic] = walk.plan.cap_terms;
     const float square = dot * dot;
     return fmaf(dot, fmaf(square, fmaf(square, quintic, cubic), linear), offset);
