@@ -74,7 +74,7 @@ def wide_spread():
         yield case((size, size), marks=slow, group=group, left=left)
     yield case((64, 64), "query_segments key_lengths", slow, left=127)
     yield case((128, 128), marks=slow, scale=-0.1)
-    yield case((128, 128), "softcap query_segments", slow)
+    yield case((128, 128), "softcap key_lengths", slow)
     yield case((80, 80), marks=slow)
     yield case((32, 32), "bias key_mask", slow, group=1, tokens=384)
     yield case((64, 64), "bias", slow, group=1, tokens=576)
