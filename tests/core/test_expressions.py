@@ -13,6 +13,7 @@ from jaxflash import masks
 from jaxflash.arguments import canonical, parsing
 from jaxflash.core import expressions
 from jaxflash.core.expressions import lookups
+from jaxflash.core.expressions.evaluation import lookup_in
 
 pytestmark = pytest.mark.usefixtures("on_the_host")
 BATCH, HEADS = 2, 2
@@ -25,7 +26,7 @@ def _call(queries, keys, **options):
 
 def _classes(spec, operands, row, last_row, column, last_column):
     corners = {"row": row, "last_row": last_row, "column": column, "last_column": last_column}
-    found = expressions.evaluate(spec.mask_mod.bounds, lambda n, at: lookups.read(operands.captured[n], at), **corners)
+    found = expressions.evaluate(spec.mask_mod.bounds, lookup_in(operands.captured), **corners)
     return [jnp.broadcast_to(one, (BATCH, HEADS, len(row), len(column))) for one in found]
 
 

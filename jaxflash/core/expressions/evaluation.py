@@ -64,7 +64,9 @@ def evaluate(
     return [values[place] for place in expression.results]
 
 
-def _lookup_in(captured: Sequence[jax.Array], in_order: bool = False) -> Lookup:
+def lookup_in(captured: Sequence[jax.Array], in_order: bool = False) -> Lookup:
+    """A lookup for blocks `[*B, N, rows, columns]`."""
+
     def lookup(array: int, index: jax.Array) -> jax.Array:
         has_gradient = jnp.issubdtype(captured[array].dtype, jnp.floating)
         return (lookups.read_in_order if in_order and has_gradient else lookups.read)(captured[array], index)
@@ -74,7 +76,7 @@ def _lookup_in(captured: Sequence[jax.Array], in_order: bool = False) -> Lookup:
 
 def mask_of_block(mask_mod: MaskMod, captured: Sequence[jax.Array], row: Any, column: Any, dtype: DTypeLike) -> Any:
     """Which pairs are visible. `row`, `column` and the result broadcast to `[*B, N, rows, columns]`."""
-    return evaluate(mask_mod.value, _lookup_in(captured), dtype, row=row, column=column)[0]
+    return evaluate(mask_mod.value, lookup_in(captured), dtype, row=row, column=column)[0]
 
 
 def scores_of_block(
@@ -91,7 +93,7 @@ def scores_of_block(
     JAX can differentiate them any number of times, by `scores` and `captured`. Hidden pairs add nothing to that.
     With `in_order`, the gradients of `captured` are summed in a fixed order on any device.
     """
-    lookup = _lookup_in(captured, in_order)
+    lookup = lookup_in(captured, in_order)
     plain = evaluate(score_mod.value, lookup, scores.dtype, score=scores, row=row, column=column)[0]
     visible &= plain != -jnp.inf
 
@@ -112,7 +114,7 @@ def _results(score_mod: ScoreMod, inputs: Mapping[str, Any], places: Sequence[in
         for place, one in enumerate(score_mod.derivatives.operations)
     )
     scores = inputs["score"]
-    results = evaluate(Expression(operations, ()).keeping(places), _lookup_in(()), scores.dtype, **inputs)
+    results = evaluate(Expression(operations, ()).keeping(places), lookup_in(()), scores.dtype, **inputs)
     return [result + jnp.zeros_like(scores) for result in results]
 
 
