@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from jaxflash.cli import main
+from jaxflash.cli import machine, main
 from jaxflash.cli.bench import cases, contenders, draws, measuring, summary, workload
 from jaxflash.cli.bench.cases import Case
 from jaxflash.cli.bench.runners import JaxRunner
@@ -166,6 +166,13 @@ def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     assert runner._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
 
 
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+def test_held_multiprocessors_are_timed_beside_a_free_card(implementation):
+    (row,) = measuring.measure([TINY], ["forward"], 0.001, [], held=[8, 16])
+    assert list(row.measurements) == ["jaxflash", "held-8", "held-16"]
+    assert all(one.seconds > 0 and not one.failure for one in row.measurements.values())
+
+
 def test_operations_count_visible_pairs():
     case = dataclasses.replace(TINY, documents=3, window=5)
     ids, distance = workload.integers(case)["segment_ids"][0], np.subtract.outer(np.arange(32), np.arange(32))
@@ -186,6 +193,8 @@ def test_list_names_every_case_once(capsys):
     [
         (["--cases", "lama"], "'lama', which matches no case"),
         (["--contenders", "flash"], "expected some of cudnn"),
+        (["--held", "0"], "expected a positive"),
+        (["--held", "8", "1000"], "fewer than the card's" if machine.has_nvidia_gpu() else "needs an NVIDIA GPU"),
         (["--seconds", "nan"], "expected a positive number"),
         (["--json", "no/such/folder.json"], "a folder that exists"),
         (["--plot", "plot.txt"], "expected a .png"),

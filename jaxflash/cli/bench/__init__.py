@@ -8,7 +8,7 @@ import re
 
 from jaxflash.backends.dispatch import IMPLEMENTATIONS
 from jaxflash.cli import machine, terminal
-from jaxflash.cli.bench import cases, contenders, draws, measuring, report
+from jaxflash.cli.bench import cases, contenders, draws, holding, measuring, report
 from jaxflash.cli.bench.workload import PASSES
 
 _SHAPE_EXAMPLE = "3x3000x28/4x128"
@@ -34,6 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--implementation", choices=IMPLEMENTATIONS, help="our backend (default: the platform's)")
     add("--seconds", type=terminal.positive(float), help="time spent on each row (default: 0.8 on a GPU, else 3)")
     add("--rest", type=terminal.positive(float), default=0.0, help="seconds of idling before each burst of calls")
+    add(
+        "--held",
+        type=terminal.positive(int),
+        nargs="+",
+        default=[],
+        metavar="N",
+        help="also time jaxflash while another kernel holds N multiprocessors, as a collective does",
+    )
     add("--max-tokens", type=terminal.positive(int), help="shorten longer sequences to this")
     add("--json", type=terminal.output_file, help="write the results to this file, after each row")
     add("--plot", type=terminal.output_file, help="draw the results in this .png, .svg or .pdf file")
@@ -71,6 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise argparse.ArgumentTypeError(f"--plot got {arguments.plot}; expected a .png, .svg or .pdf file")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("--plot needs matplotlib: pip install matplotlib")
+    if arguments.held and not machine.has_nvidia_gpu():
+        raise argparse.ArgumentTypeError("--held needs an NVIDIA GPU")
+    if arguments.held and max(arguments.held) >= (count := holding.multiprocessors()):
+        raise argparse.ArgumentTypeError(f"--held got {max(arguments.held)}; expected fewer than the card's {count}")
 
     console.print(f"{machine.device_name()}; " + ", ".join(" ".join(entry) for entry in machine.versions().items()))
     seconds = arguments.seconds or (0.8 if machine.has_gpu() else 3.0)
@@ -78,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows: list[measuring.Row] = []
     try:
         for row in measuring.measure(
-            chosen, arguments.passes, seconds, peers, arguments.implementation, arguments.rest
+            chosen, arguments.passes, seconds, peers, arguments.implementation, arguments.rest, arguments.held
         ):
             rows.append(row)
             if arguments.json:

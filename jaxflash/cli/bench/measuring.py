@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.cli import machine, terminal
-from jaxflash.cli.bench import contenders, workload
+from jaxflash.cli.bench import contenders, holding, workload
 from jaxflash.cli.bench.cases import Case, Step
 from jaxflash.cli.bench.contenders import CONTROL, OURS, PEERS
 from jaxflash.cli.bench.flex import FlexRunner
 from jaxflash.cli.bench.runners import JaxRunner, Runner, Timer, TorchRunner
 from jaxflash.cli.bench.workload import Inputs
+
+HELD = "held-"  # and a count of multiprocessors: jaxflash without those
 
 _AGREEMENT = 2e-2  # norm(difference) / norm(result); two right bfloat16 kernels differ by about a quarter of it
 _FP8_AGREEMENT = 5e-2  # rounding the weights to e4m3 costs about half of it
@@ -168,7 +170,7 @@ class _Race:
                     measurement.failure = f"{result} differs from that of {first} by {measurement.difference:.2g}"
         return ran
 
-    def run(self, inputs: Inputs, seconds: float, rest: float) -> Row:
+    def run(self, inputs: Inputs, seconds: float, rest: float, held: Sequence[int]) -> Row:
         timers: dict[str, tuple[Timer, int]] = {}
         for name in self._compare(inputs):
             with _recorded_in(self.row.measurements[name]):
@@ -177,6 +179,9 @@ class _Race:
                     timer(1)  # loads the kernels and records the command buffers
                 launch_seconds = timer(4 if self.row.chain > 1 else 1) * self.row.chain
                 timers[name] = timer, math.ceil(_SAMPLE_SECONDS / launch_seconds)
+        for count in held if OURS in timers else ():
+            self.row.measurements[name := f"{HELD}{count}"] = Measurement()
+            timers[name] = holding.beside(timers[OURS][0], count), timers[OURS][1]
 
         samples: dict[str, list[float]] = {name: [] for name in timers}
         order, rounds, end = list(timers), 0, time.perf_counter() + seconds
@@ -200,10 +205,12 @@ def measure(
     peers: Sequence[str] | None = None,
     implementation: str | None = None,
     rest: float = 0.0,
+    held: Sequence[int] = (),
 ) -> Iterator[Row]:
     """Times each case in each of `passes` for about `seconds`, idling for `rest` seconds before each burst of calls.
 
-    Everything is compiled, side by side, before anything is timed.
+    Everything is compiled, side by side, before anything is timed. jaxflash is timed again with each count of `held`
+    multiprocessors.
     """
     races: dict[Case, list[_Race]] = {}
     for case in cases:
@@ -233,6 +240,6 @@ def measure(
             inputs = makers[case].result()(key) | jax.device_put(workload.integers(case))
             for race in of_case:
                 progress.update(task, description=f"timing {case.name}, {race.row.passes}")
-                yield race.run(inputs, seconds, rest)
+                yield race.run(inputs, seconds, rest, held)
                 progress.advance(task)
             del inputs

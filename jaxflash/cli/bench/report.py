@@ -13,7 +13,7 @@ from rich.text import Text
 from jaxflash.cli import machine, terminal
 from jaxflash.cli.bench import summary
 from jaxflash.cli.bench.contenders import CONTROL, OURS
-from jaxflash.cli.bench.measuring import Measurement, Row
+from jaxflash.cli.bench.measuring import HELD, Measurement, Row
 
 _TITLES = {"forward": "forward", "both": "forward + backward"}
 _LONGEST_BAR = 6  # so that one very slow contender does not flatten the plot
@@ -81,6 +81,8 @@ def show(rows: Sequence[Row]) -> None:
     console.print("\nms: median for one call. ratio: that time over jaxflash's. MB: temporary memory.", style="dim")
     if CONTROL in peers:
         console.print("control: jaxflash without the option whose cost the row shows.", style="dim")
+    if any(name.startswith(HELD) for name in peers):
+        console.print(f"{HELD}N: jaxflash while another kernel holds N multiprocessors.", style="dim")
     failures: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for name, measurement in row.measurements.items():
