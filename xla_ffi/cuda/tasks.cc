@@ -30,7 +30,7 @@ void WithTasks(const Launcher& launcher, const Problem& problem, const Params& p
   tasks.merges = launcher.Scratch<Task>(problem, role + "_merges", tasks.slots / 2);
   tasks.partials = PartialRows(launcher, problem, int64_t{tasks.slots} * tasks.tile_tokens * p.heads);
 
-  launcher.Launch({"tasks", "list_tasks"}, 1, 0, p, tasks);
+  launcher.Launch({"tasks", "list_tasks", /*starts_early=*/true}, 1, 0, p, tasks);
   run(tasks, most * parts);
   if (tasks.slots > 1)
     launcher.Launch({"tasks", "merge_tasks", /*starts_early=*/true}, kMergeBlocksEach * launcher.multiprocessors(), 0,

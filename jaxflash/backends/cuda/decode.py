@@ -1,7 +1,10 @@
 """The forward pass for a few queries, which splits the keys across the card. The other end is decode.cc."""
 
-from jaxflash.backends.cuda import common, short, sm80_tiles
+import functools
+
+from jaxflash.backends.cuda import common, device, short, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
+from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.core.spec import Operands, Spec
 
 MAX_QUERIES = 16
@@ -22,13 +25,25 @@ def kernel(spec: Spec, operands: Operands) -> str:
     return "decode" if spec.page_size is None else "decode_paged"
 
 
+def _wants_longer_tiles(spec: Spec, operands: Operands, tiles: sm80_tiles.Tiles, blocks: int) -> bool:
+    """Half a wave of blocks is not split. Over pages, so few keep Hopper's memory busy only with longer tiles."""
+    has_pages = spec.page_size is not None and operands.key.dtype.itemsize == 2
+    return has_pages and (tiles.resident, tiles.keys) == (4, 32) and 1.8 <= blocks / MULTIPROCESSORS <= 2
+
+
 def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     launch = common.start("jaxflash_decode", architecture, spec, operands)
     sizes = common.Sizes.of(spec, operands)
     rows = sizes.queries * sizes.group
-    tiles = sm80_tiles.add_kernel(
-        launch, "decode", spec, operands, {"kMinSplitTiles": _MIN_TILES}, max_queries=max(2 * rows - 1, 16)
+    add_kernel = functools.partial(
+        sm80_tiles.add_kernel, launch, "decode", spec, operands, {"kMinSplitTiles": _MIN_TILES}, max(2 * rows - 1, 16)
     )
+    tiles = add_kernel()
+    blocks = common.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * common.ceil_div(rows, tiles.queries)
+    if architecture == device.HOPPER and _wants_longer_tiles(spec, operands, tiles, blocks):
+        tiles = add_kernel(preferred=[tiles._replace(width=128, parts=1, plain=True, resident=2, keys=64)])
+        if tiles.keys == 64:  # blocks that find no work would spread the others unevenly
+            launch.settings["decode_resident"] = 2
     reach = sizes.keys
     if spec.left is not None and spec.right is not None:
         reach = min(reach, spec.left + spec.right + sizes.queries)
@@ -36,7 +51,6 @@ def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
     most = key_tiles // _MIN_TILES if key_tiles > _UNSPLIT_TILES else 1
 
     # The handler knows the device and its share of the call, and may split less than there is room for.
-    blocks = common.ceil_div(sizes.batch * sizes.kv_heads, spec.devices) * common.ceil_div(rows, tiles.queries)
     room = min(max(common.ceil_div(tiles.resident * sm80_tiles.MAX_MULTIPROCESSORS, blocks), _LEAST_ROOM), most)
     if sizes.batch > MAX_SPLIT_BATCH * spec.devices:
         room = 1

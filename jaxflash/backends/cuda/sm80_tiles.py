@@ -1,6 +1,6 @@
 """The tile sizes of the portable kernels, and the programs that they make."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxflash.backends.cuda import common
@@ -156,6 +156,7 @@ def add_kernel(
     max_queries: int = MAX_ROWS,
     role: str | None = None,
     source: str | None = None,
+    preferred: Sequence[Tiles] = (),
 ) -> Tiles:
     """Adds a kernel's program, and the settings that sm80.h reads. Returns its tiles, with how many blocks do fit.
 
@@ -179,7 +180,7 @@ def add_kernel(
         fitting = min(available // (shared_bytes(tiles) + _RESERVED_BYTES), _MAX_WARPS // tiles.warps)
         return fitting if operands.key.dtype.itemsize == 1 else min(fitting, _MAX_RESIDENT)
 
-    table = TILES[kernel]
+    table = [*preferred, *TILES[kernel]]
     if spec.batch_invariant and kernel in ("forward", "decode"):  # the bits follow the tiles of keys
         table = [tiles._replace(keys=32 if own_parts * max(own_widths) <= 256 else 16) for tiles in table]
     if operands.key.dtype.itemsize == 1 and kernel == "decode":  # widening takes as many warps as the card can hold

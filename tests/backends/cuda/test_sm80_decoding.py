@@ -1,12 +1,15 @@
 """Calls that reach the corners of how the portable kernels divide their work. They need an NVIDIA GPU."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from contract.calls import FP32, bias, dense, mask, paged
-from contract.checking import check
+from contract.checking import Expected, check
 from contract.running import run
+from contract.steps import E4M3, E5M2, stored
 
 import jaxflash
 
@@ -33,6 +36,8 @@ CALLS = {
     "splits_that_the_mask_empties": lambda: dense(
         2, 5000, (4, 2), batch=(1,), wanted=(), mask=mask("bn1s", 0.2, block=300), bias=bias("1n1s")
     ),
+    "half_a_wave_of_pages": lambda: paged(1, [700, 65, 0, 333] * 4, 16, heads=(16, 16), d=96),
+    "half_a_wave_of_drafts": lambda: paged(12, [500, 129, 12, 64] * 4, 8, heads=(32, 16), d=72),
     "pages_behind_the_window": lambda: paged(1, [2500, 900], 5, d=8, local_window_size=(700, 0)),
     "one_tile_of_keys_shared": lambda: dense(900, 100, (7, 1), batch=(1,)),
     "one_tile_of_keys_shared_in_order": lambda: dense(900, 100, (7, 1), batch=(1,), reproducible=True),
@@ -43,6 +48,21 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_matches_the_oracle(name, implementation):
     check(CALLS[name](), implementation)
+
+
+@pytest.mark.parametrize("cache", [E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("size, outlier", [(1, 1), (1, 2**15), (1, 2**16), (2**-22, 2**12), (2**-40, 0), (2**-90, 0)])
+def test_an_fp8_cache_beside_queries_outside_float16s_range(cache, size, outlier, implementation):
+    """They are turned into float16 where that loses nothing. The outlier meets only zeros, so the rest must count."""
+    call, rng = dense(2, 300, d=128, wanted=(), scale=0.1 / size), np.random.default_rng(0)
+    query = (call.arguments["query"].astype(FP32) * size).astype(call.arguments["query"].dtype)
+    query[0, ..., 5] = outlier
+    arguments, true = call.arguments | {"query": query}, call.arguments | {"query": query}
+    for name in ("key", "value"):
+        arguments[name], arguments[f"{name}_scale"], true[name] = stored(rng, true[name].shape, cache, "head")
+    arguments["key"][..., 5] = true["key"][..., 5] = 0
+    results = run(dataclasses.replace(call, arguments=arguments), implementation)
+    Expected(dataclasses.replace(call, arguments=true)).judge(results, implementation)
 
 
 def test_split_keys_give_the_same_bits_every_time(implementation):

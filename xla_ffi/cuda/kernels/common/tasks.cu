@@ -133,6 +133,7 @@ DEVICE void write_list(const Params& p, const Tasks& tasks) {
 extern "C" __global__ __launch_bounds__(kListingThreads, 1) void list_tasks(const __grid_constant__ Params p,
                                                                             const __grid_constant__ Tasks tasks) {
   let_next_kernel_start();
+  await_previous_kernel();
   write_list(p, tasks);
 }
 

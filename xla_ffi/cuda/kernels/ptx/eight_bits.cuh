@@ -28,8 +28,10 @@ DEVICE u32 widen(u32 word) {
   // Each byte becomes the upper half of a float16, which is all that e5m2 is.
   pair = __byte_perm(word, 0, 0x0404 + (kHigh << 12) + (kLow << 4));
   if constexpr (kSame<T, e4m3> && kSinceAda) {
-    const u32 side_by_side = kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, 0x3120) >> 16 * kLow;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(side_by_side)));
+    const u32 side_by_side = kHigh == kLow + 1 ? word : __byte_perm(word, 0, 0x3120);
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(side_by_side));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHigh == 3]));
   } else if constexpr (kSame<T, e4m3>) {
     // With one more bit of exponent, the same bits mean 2^-8 times as much. Only a NaN's are all set, and carry.
     const u32 magnitudes = pair >> 1 & 0x3F803F80, nans = (magnitudes + 0x00800080) & 0x40004000;

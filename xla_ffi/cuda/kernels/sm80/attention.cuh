@@ -10,6 +10,9 @@ struct Attention {
   using QueryTile = Tile<kQueries, kHeadWidth>;
   using OutSlice = Slice<kValueSize>;
   static_assert(QueryTile::kBytes + KeyStream<true>::kBytes == kSharedBytes);
+  // The choice depends on all of a warp's rows, which batch invariance forbids.
+  static constexpr bool kTriesHalves =
+      kEightBits && !kSame<KeyElement, i8> && kSame<Part, bf16> && kHoldQueries && kStrips == 1 && !kBatchInvariant;
 
   float out[kStrips][OutSlice::kWidth / 2] = {};
   Softmax softmax[kStrips];
@@ -36,13 +39,20 @@ struct Attention {
         for (int k = 0; k < ceil_div(kHeadSize, 16); ++k) held[strip][k] = load_query(strip, k);
       }
     }
+    HalfQueries halves;
+    if constexpr (kTriesHalves) halves.convert(held[0]);
     const auto query = [&](int strip, int k) { return kHoldQueries ? held[strip][k] : load_query(strip, k); };
 
     for (; stream.more(); stream.advance()) {
       float scores[kStrips][kKeys / 2] = {};
       const auto key_scales = stream.scales<true>();
       const auto value_scales = stream.scales<false>();
-      multiply<Over::kHead, kHeadSize>(scores, query, keys_as_factor(stream.take_keys()));
+      const auto keys = stream.take_keys();
+      if (kTriesHalves && halves.inverse) {
+        if constexpr (kTriesHalves) halves.multiply(scores[0], held[0], keys);
+      } else {
+        multiply<Over::kHead, kHeadSize>(scores, query, keys_as_factor(keys));
+      }
       const auto values = stream.take_values().shifted<OutSlice::kSecondStart / kInElement>(own_slice());
       if constexpr (kEightBits) scale_columns(scores, key_scales.spread());
       const int first = stream.first_key();

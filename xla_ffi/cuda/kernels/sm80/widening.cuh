@@ -34,7 +34,7 @@ struct LoadedScales {
 };
 
 // Like the `right_transposed` of a view of 16-bit keys.
-template <typename Bytes>
+template <typename Wide = Part, typename Bytes>
 DEVICE auto widened_keys(const View<Bytes>& view) {
   return [view](int k, int n) {
     u32 words[2];
@@ -42,12 +42,56 @@ DEVICE auto widened_keys(const View<Bytes>& view) {
     Operand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      operand.set_exact(4 * half, widen<Part, KeyElement, 0, 1>(words[half]));
-      operand.set_exact(4 * half + 2, widen<Part, KeyElement, 2, 3>(words[half]));
+      operand.set_exact(4 * half, widen<Wide, KeyElement, 0, 1>(words[half]));
+      operand.set_exact(4 * half + 2, widen<Wide, KeyElement, 2, 3>(words[half]));
     }
     return operand;
   };
 }
+
+// An fp8 number reaches float16 in one instruction, and bfloat16 in four. So a warp's bfloat16 queries are turned into
+// float16 instead, times a power of two, unless that would round any of them.
+struct HalfQueries {
+  static constexpr int kSteps = ceil_div(kHeadSize, 16);
+  float inverse = 0;  // of that power, or zero if the queries stay as they are
+
+  // The whole warp calls this.
+  DEVICE void convert(Operand (&queries)[kSteps]) {
+    const auto pair = [&](int i) { return unpack<bf16>(queries[i / 4].parts[0][i % 4]); };
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) largest = fmaxf(largest, fmaxf(fabsf(pair(i).x), fabsf(pair(i).y)));
+    const int exponent = int(__reduce_max_sync(kAllLanes, __float_as_uint(largest)) >> 23) - 127;
+    const int shift = clamp(15 - exponent, 0, 64);
+    const float power = __uint_as_float((127 + shift) << 23);
+
+    u32 halves[4 * kSteps];
+    bool is_exact = true;
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const float2 raised{pair(i).x * power, pair(i).y * power};
+      halves[i] = pack<f16>(raised.x, raised.y);
+      is_exact &= unpack<f16>(halves[i]).x == raised.x && unpack<f16>(halves[i]).y == raised.y;
+    }
+    if (!__all_sync(kAllLanes, is_exact)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) queries[i / 4].parts[0][i % 4] = halves[i];
+    inverse = __uint_as_float((127 - shift) << 23);
+  }
+
+  template <typename Bytes>
+  DEVICE void multiply(float (&dots)[kKeys / 2], const Operand (&queries)[kSteps], const View<Bytes>& keys) const {
+#pragma unroll
+    for (int i = 0; i < kSteps * kKeys / 16; ++i) {
+      const int k = i / (kKeys / 16), n = i % (kKeys / 16);
+      const Operand key = widened_keys<f16>(keys)(k, n);
+      mma<f16>(dots + 8 * n, queries[k].parts[0], key.parts[0]);
+      mma<f16>(dots + 8 * n + 4, queries[k].parts[0], key.parts[0] + 2);
+    }
+#pragma unroll
+    for (float& dot : dots) dot *= inverse;
+  }
+};
 
 // Like the `right` of a view of 16-bit values. A row's own scale goes into its values, since it could take the weights
 // out of float16's range.
