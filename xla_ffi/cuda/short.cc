@@ -9,15 +9,18 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);
   int64_t blocks = problem.batch * problem.kv_heads;
   unsigned planes = 1, sharers = 1;
+  unsigned* claimed = nullptr;
   if (problem.d_bias) {
     launcher.Zero(problem.d_bias, problem.bias_layout.elements * sizeof(float));
     planes = problem.bias_layout.Planes(problem.heads);
     sharers = problem.batch * problem.heads / planes;
+    claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
+    launcher.Zero(claimed, planes * sizeof(unsigned));
     // Each block adds to the gradient once, so there are no more of them than run together.
     const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
     blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
   }
-  launcher.Launch({"short", "short_backward"}, blocks, launcher.Setting("shared"), p, planes, sharers);
+  launcher.Launch({"short", "short_backward"}, blocks, launcher.Setting("shared"), p, planes, sharers, claimed);
 }
 
 }  // namespace jaxflash::cuda

@@ -23,21 +23,12 @@ Schedule ScheduleOf(const Launcher& launcher, const std::string& role, const Pro
   const int64_t units = batch * parts, unit_jobs = paired ? CeilDiv(tiles, 2) : tiles;
   if (units * unit_jobs > std::numeric_limits<int32_t>::max() / 2) throw std::invalid_argument("too many tiles");
   const int64_t section = std::min(launcher.Setting(role + "_section"), units), sections = CeilDiv(units, section);
-  // The scratch has room for so many shared jobs of each unit.
-  const int64_t shared = std::min(launcher.Setting(role + "_shared_jobs"), units * launcher.Setting(role + "_room"));
-  const int64_t jobs = units * unit_jobs, shares = launcher.Setting(role + "_shares");
-  int* const claimed = launcher.Scratch<int>(problem, role + "_claimed", 1);
-  int* const sorted = launcher.Scratch<int>(problem, role + "_sorted", jobs);
-  if (claimed && !sorted) launcher.Zero(claimed, sizeof(int));
+  const int64_t jobs = units * unit_jobs;
   return {.jobs = int(jobs),
           .tiles = int(tiles),
           .sections = int(sections),
           .paired = paired,
-          .whole_jobs = int(jobs - shared),
-          .draws = int(jobs + shared * (shares - 1)),
-          .shares = DivisorOf(shares),
-          .claimed = claimed,
-          .sorted = sorted,
+          .sorted = launcher.Scratch<int>(problem, role + "_sorted", jobs),
           .section_jobs = DivisorOf(section * unit_jobs),
           .section_units = DivisorOf(section),
           .last_section_units = DivisorOf(units - (sections - 1) * section),
@@ -63,9 +54,20 @@ void MapDirection(Plan& plan, const Problem& p, int tokens, int heads, int keys)
   if (p.t_value) plan.value.tangent = TokenMap(KeySide(p, p.t_value, p.value_size), keys);
 }
 
+// Launches the kernel that clears them, so the next one may start early.
+Counters* ClearedCounters(const Launcher& launcher, const std::string& role, const Problem& problem) {
+  Counters* const counters = launcher.Scratch<Counters>(problem, role + "_counters", 1);
+  if (counters) launcher.Launch({role, "clear_counters", /*starts_early=*/true}, 1, 0, counters);
+  return counters;
+}
+
+// `counters` is the plan's.
 template <typename Plan>
-void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Params& params, const Plan& plan) {
-  launcher.Launch(kernel, std::min(plan.schedule.draws, launcher.multiprocessors()), kMaxSharedBytes, params, plan);
+void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Problem& problem, const Params& params,
+                      Plan& plan, Counters*& counters, int jobs) {
+  if (jobs > launcher.multiprocessors()) counters = ClearedCounters(launcher, kernel.role, problem);
+  launcher.Launch({kernel.role, kernel.name, /*starts_early=*/true}, std::min(jobs, launcher.multiprocessors()),
+                  kMaxSharedBytes, params, plan);
 }
 
 // The polynomial is within 1.7e-5 of tanh wherever that is at most one half: see kernels/sm90/shortcuts.cuh.
@@ -109,7 +111,26 @@ void LaunchQueryMajor(const Launcher& launcher, const Kernel& kernel, const Prob
   const int64_t fp8_tile_bytes = (CeilDiv(problem.value_size, 16) * 16 + 2 * sizeof(float)) * kFp8Keys;  // Fp8Values
   plan.fp8_values = launcher.Scratch<char>(problem, "fp8_values", fp8_tiles * fp8_tile_bytes);
   if (plan.fp8_values) launcher.Launch({kernel.role, "transpose_values"}, fp8_tiles, 0, params, plan);
-  LaunchPersistent(launcher, kernel, params, plan);
+  LaunchPersistent(launcher, kernel, problem, params, plan, plan.schedule.counters, plan.schedule.jobs);
+}
+
+// Returns the most jobs that any of them shares.
+int PlanTails(KeyMajor& plan, const Launcher& launcher, const Problem& problem) {
+  // The scratch has room for so many shared jobs of each unit.
+  const int64_t jobs = plan.schedule.jobs, room = problem.batch * problem.kv_heads * launcher.Setting("keys_room");
+  int64_t most_shared = 0;
+  bool differ = false;
+  for (int cut = 0; cut < kCuts; ++cut) {
+    const int64_t shared = std::min({launcher.Setting("keys_shared_jobs_" + std::to_string(cut)), room, jobs});
+    const int64_t shares = launcher.Setting("keys_shares_" + std::to_string(cut));
+    plan.tails[cut] = {int(jobs - shared), int(jobs + shared * (shares - 1)), DivisorOf(shares)};
+    differ |= plan.tails[cut].whole_jobs != plan.tails[0].whole_jobs || shares != plan.tails[0].shares.value;
+    most_shared = std::max(most_shared, shared);
+  }
+  // The roll is complete only once a block has finished a job.
+  plan.common_draws = jobs - most_shared;
+  plan.has_cuts = differ && plan.common_draws >= plan.multiprocessors && jobs > plan.multiprocessors;
+  return plan.has_cuts ? most_shared : jobs - plan.tails[0].whole_jobs;
 }
 
 // Launches the dK and dV kernel for one slice of their columns.
@@ -128,17 +149,22 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   plan.schedule = ScheduleOf(launcher, role, problem, problem.kv_heads, CeilDiv(problem.keys, keys));
   if (plan.schedule.sorted) launcher.Launch({role, "sort_key_tiles"}, 1, 0, params, plan.schedule);
   plan.alternates = setting("_alternates");
+  plan.is_reproducible = problem.reproducible;
   plan.heads_inner = setting("_heads_inner");
   plan.d_query_sums = d_query_sums;
   plan.slice = slice;
-  plan.slots = problem.reproducible ? plan.schedule.shares.value : 1;
+  plan.multiprocessors = launcher.multiprocessors();
+  const int most_shared = PlanTails(plan, launcher, problem);
+  plan.slots = problem.reproducible ? plan.tails[0].shares.value : 1;
 
-  const int64_t shared_tiles = int64_t{plan.schedule.jobs - plan.schedule.whole_jobs} << plan.schedule.paired;
+  const int64_t shared_tiles = int64_t{most_shared} << plan.schedule.paired;
   const int64_t sums_bytes = shared_tiles * setting("_tile_sums_bytes");
   plan.key_sums = launcher.Scratch<float>(problem, "key_sums", sums_bytes / sizeof(float));
   if (shared_tiles) launcher.Zero(plan.key_sums, sums_bytes);
-  LaunchPersistent(launcher, {role, HasDirection(problem) ? "second_order_keys" : "backward_keys"}, params, plan);
-  if (shared_tiles) launcher.Launch({role, "finish_keys"}, 2 * shared_tiles * keys / 64, 0, params, plan);
+  LaunchPersistent(launcher, {role, HasDirection(problem) ? "second_order_keys" : "backward_keys"}, problem, params,
+                   plan, plan.schedule.counters, plan.tails[0].draws);
+  if (shared_tiles)
+    launcher.Launch({role, "finish_keys", /*starts_early=*/true}, 2 * shared_tiles * keys / 64, 0, params, plan);
 }
 
 void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, const Params& params) {
@@ -161,8 +187,7 @@ void LaunchBiasMajor(const Launcher& launcher, const BackwardProblem& problem, c
   plan.shares = std::max<int64_t>(std::min({launcher.Setting("bias_shares"), room, int64_t{plan.sharers}}), 1);
   const int64_t shared_tiles = plan.shares > 1 ? plan.shares * plan.tiles : 0;
   plan.sums = launcher.Scratch<float>(problem, "bias_sums", shared_tiles * kBiasQueries * keys);
-  const int64_t blocks = std::min(plan.tiles * plan.shares, launcher.multiprocessors());
-  launcher.Launch({"bias", "backward_bias"}, blocks, kMaxSharedBytes, params, plan);
+  LaunchPersistent(launcher, {"bias", "backward_bias"}, problem, params, plan, plan.counters, plan.tiles * plan.shares);
   if (plan.shares > 1) launcher.Launch({"bias", "join_shares"}, plan.tiles * keys / 8, 0, params, plan);
 }
 
@@ -174,13 +199,20 @@ void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const 
   band.d_out = TokenMap(QuerySide(problem, problem.d_out, problem.value_size), tokens, params.group);
   band.key = TokenMap(KeySide(problem, problem.key, problem.head_size), keys);
   band.value = TokenMap(KeySide(problem, problem.value, problem.value_size), keys);
-  band.runs = launcher.Setting("band_runs");
-  band.run_steps = CeilDiv(problem.queries, tokens) / band.runs;
-  band.longer_runs = CeilDiv(problem.queries, tokens) % band.runs;
-  const int64_t blocks = problem.batch * problem.kv_heads * band.runs;
+  const int steps = CeilDiv(problem.queries, tokens);
+  int most_runs = 1;
+  for (int cut = 0; cut < kCuts; ++cut) {
+    const int runs = launcher.Setting("band_runs_" + std::to_string(cut));
+    band.cuts[cut] = {runs, steps / runs, steps % runs};
+    most_runs = std::max(most_runs, runs);
+  }
+  const int64_t blocks = problem.batch * problem.kv_heads * most_runs;
   band.seams = launcher.Scratch<float>(problem, "seams", blocks * (4 * (keys - tokens) * 64 + kBandRows));  // RunSums
-  launcher.Launch({"band", "backward_band"}, blocks, kMaxSharedBytes, params, band);
-  if (band.runs > 1 || params.d_sinks) launcher.Launch({"band", "join_runs"}, blocks, 0, params, band);
+  band.counters = ClearedCounters(launcher, "band", problem);
+  band.multiprocessors = launcher.multiprocessors();
+  launcher.Launch({"band", "backward_band", /*starts_early=*/true}, blocks, kMaxSharedBytes, params, band);
+  if (most_runs > 1 || params.d_sinks)
+    launcher.Launch({"band", "join_runs", /*starts_early=*/true}, blocks, 0, params, band);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     )
     warps = next(warps for warps in (1, 2, 4) if 16 * warps >= max(sizes.queries, sizes.keys))
     tokens, row_bytes = 16 * warps, _row_bytes(spec, operands)
-    shared_bytes = 2 * tokens * (row_bytes + 2 * sm80_tiles.parts(spec, operands) * tokens) + 8 * warps
+    shared_bytes = 2 * tokens * (row_bytes + 2 * sm80_tiles.parts(spec, operands) * tokens) + 8 * warps + 4
     constants = common.constants(spec, operands) | sm80_tiles.number_constants(spec, operands)
     # Narrow heads need few registers, and many blocks at once to keep the memory busy.
     is_light = row_bytes <= 256 and common.per_score_options(constants) <= 2 and constants["kParts"] == 1
@@ -43,6 +43,8 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     }
     launch.programs["short"] = Program.of("sm80/short_backward.cu", architecture, constants)
     launch.settings |= {"shared": shared_bytes, "resident": resident}
+    if wanted.bias:
+        launch.scratch["claimed"] = 4
     return launch
 
 

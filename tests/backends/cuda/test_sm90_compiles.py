@@ -76,6 +76,8 @@ def wide_spread():
     yield case((128, 128), marks=slow, scale=-0.1)
     yield case((128, 128), "softcap key_lengths", slow)
     yield case((80, 80), marks=slow)
+    yield case((160, 96), "key_lengths", slow)
+    yield case((192, 128), marks=slow, reproducible=True)
     yield case((32, 32), "bias key_mask", slow, group=1, tokens=384)
     yield case((64, 64), "bias", slow, group=1, tokens=576)
     for size in (64, 128):

@@ -87,6 +87,7 @@ def backward(
             spec,
             operands,
             tiles.fit_query_tiles(chosen.queries, traits, backward=True),
+            kHeldColumns=chosen.queries.held_columns,
             kWritesStats=chosen.queries.writes_stats,
             kWantsQuery=wanted.query,
             kWantsBias=adds_to_bias,
@@ -110,6 +111,7 @@ def _add_bias_kernel(launch: Launch, spec: Spec, operands: Operands) -> None:
     launch.programs["bias"] = program.of("backward_bias", launch.architecture, spec, operands, (keys,), **constants)
     shares, room = order.bias_shares(spec, operands, keys)
     launch.settings |= {"bias_shares": shares, "bias_room": room}
+    launch.scratch["bias_counters"] = order.COUNTER_BYTES
     if room:
         launch.scratch["bias_sums"] = room * tiles.BIAS_QUERIES * keys * 4
     launch.ffi_options["bias_gradient_dtype"] = operands.bias.dtype
@@ -150,7 +152,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
         spec,
         operands,
         (chosen.queries, round_up(traits.head_size, 16) % 64 or 64),  # the latter for dQ's last piece
-        **pipeline(chosen, has_helper=chosen.sums_queries),
+        **pipeline(chosen, has_helper=chosen.sums_queries and traits.size <= 128),
         kKeyTile=chosen.keys,
         kQueryTile=chosen.queries,
         kStagesBias=traits.stages_bias,
@@ -164,7 +166,7 @@ def _add_key_major(launch: Launch, spec: Spec, operands: Operands, chosen: KeyTi
     )
     ordered = order.key_major(spec, operands, traits, chosen)
     widths = sum(common.slice_widths(operands))
-    tile_sums_bytes = (ordered.shares if spec.reproducible else 1) * chosen.keys * widths * 4
+    tile_sums_bytes = (ordered.tails[0].shares if spec.reproducible else 1) * chosen.keys * widths * 4
     settings = {"keys": chosen.keys, "stages_bias": traits.stages_bias, "tile_sums_bytes": tile_sums_bytes}
     _add_settings(launch, "keys", ordered, tile=chosen.queries, slices=traits.slices, **settings)
     if ordered.room:
@@ -183,8 +185,10 @@ def pipeline(chosen: QueryTiles | KeyTiles, has_helper: bool = False) -> dict[st
 
 def _add_settings(launch: Launch, role: str, ordered: order.Order, **settings: int) -> None:
     settings |= ordered._asdict()
-    if settings.pop("counted"):
-        launch.scratch[f"{role}_claimed"] = 4
+    del settings["tails"]
+    for cut, tail in enumerate(ordered.tails):
+        settings |= {f"{name}_{cut}": value for name, value in tail._asdict().items()}
+    launch.scratch[f"{role}_counters"] = order.COUNTER_BYTES
     if jobs := settings.pop("sorted_jobs"):
         launch.scratch[f"{role}_sorted"] = 4 * jobs
     launch.settings |= {f"{role}_{name}": value for name, value in settings.items()}

@@ -6,7 +6,7 @@ from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.common import Sizes, ceil_div, round_up
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90 import order, program
-from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
+from jaxflash.backends.cuda.sm90.makespan import FREE_BY_CUT, MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
@@ -14,6 +14,7 @@ _ROWS = headers.constant("kBandRows")
 _LEAST_ROWS = 80  # below this the general kernels waste less
 _CHUNKS = {32: 32, 48: 48, 64: 32, 96: 48, 128: 32, 144: 48, 160: 32}  # by key tile; registers hold no wider one
 _RUN_COST = 3  # what starting and finishing a run costs, in steps
+_MOST_RECUT = 4  # times the usual runs, beside a collective. Each needs scratch, on a free card too
 
 
 class Geometry(NamedTuple):
@@ -60,8 +61,15 @@ def add_backward(launch: Launch, spec: Spec, operands: Operands, shape: Geometry
     # A run is at least a key tile long, so that no key is in two seams.
     steps, units = ceil_div(sizes.queries, shape.step_tokens), order.local_units(spec, sizes)
     most = min(max(1, steps // ceil_div(shape.keys, shape.step_tokens)), MULTIPROCESSORS)
-    runs = min(
-        range(1, most + 1), key=lambda n: ceil_div(units * n, MULTIPROCESSORS) * (ceil_div(steps, n) + _RUN_COST)
-    )
-    launch.settings |= {"band_step_tokens": shape.step_tokens, "band_keys": shape.keys, "band_runs": runs}
-    launch.scratch["seams"] = runs * (4 * (shape.keys - shape.step_tokens) * 64 + _ROWS) * 4  # as RunSums
+
+    def best_runs(free: int, most: int) -> int:
+        return min(range(1, most + 1), key=lambda n: ceil_div(units * n, free) * (ceil_div(steps, n) + _RUN_COST))
+
+    # The order of the sums follows the runs.
+    usual = best_runs(MULTIPROCESSORS, most)
+    runs = [usual if spec.reproducible else best_runs(free, min(most, _MOST_RECUT * usual)) for free in FREE_BY_CUT]
+    launch.settings |= {"band_step_tokens": shape.step_tokens, "band_keys": shape.keys}
+    launch.settings |= {f"band_runs_{cut}": count for cut, count in enumerate(runs)}
+    if len(set(runs)) > 1:
+        launch.scratch["band_counters"] = order.COUNTER_BYTES
+    launch.scratch["seams"] = max(runs) * (4 * (shape.keys - shape.step_tokens) * 64 + _ROWS) * 4  # as RunSums

@@ -3,16 +3,20 @@
 Any order gives the right result, so the sizes here may be guesses: partitioning and traced lengths change them later.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxflash.backends.cuda import headers
 from jaxflash.backends.cuda.common import Sizes, ceil_div
 from jaxflash.backends.cuda.sm90 import makespan
-from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
+from jaxflash.backends.cuda.sm90.makespan import FREE_BY_CUT, MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.tiles import BIAS_QUERIES, KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
 from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
+
+COUNTER_BYTES = headers.constant("kCounterBytes")
 
 _L2_BUDGET = 16 * 2**20
 _MOST_UNPAIRED_BYTES = 512 * 2**20  # of all units. With more, blocks drift further apart than L2 reaches
@@ -30,31 +34,27 @@ _TILE_COST = 2
 _SHARED_TILE_COST = 8
 _SHARING_COST = 4  # of clearing and rounding the shared sums
 _SHOWN_BY_A_MASK = 1 / 8  # of the steps: a guess that keeps short tiles from being shared
-_KEY_STEP_COST = 1.7  # in steps of the forward kernel
-_LEAST_COUNTED_STEPS = 256  # of a forward block with heads of 128, beside which clearing the counter is lost
-_COLLECTIVE_WEIGHT = 0.2  # of the time beside a collective, against that on a free card
+_LEAST_GAIN = 0.02  # beside a collective, for which a tail of its own is worth having
+_FEW_UNITS = 12  # up to which unpaired blocks share enough of what they read
+
+
+class Tail(NamedTuple):
+    """The key kernel's last jobs, which are each dealt out in `shares`."""
+
+    shared_jobs: int = 0
+    shares: int = 1
 
 
 class Order(NamedTuple):
     section: int  # units that are worked on together
-    counted: bool = False  # whether blocks draw their jobs from a counter
     batch_inner: bool = False
     # The rest concerns the key kernel.
     paired: bool = False
     alternates: bool = False
     heads_inner: bool = False
-    shared_jobs: int = 0  # the last ones, which are each dealt out in `shares`
-    shares: int = 1
+    tails: tuple[Tail, ...] = ()  # for each of `FREE_BY_CUT`
     room: int = 0  # for how many shared jobs each unit brings scratch
     sorted_jobs: int = 0  # of each batch entry and KV head, if a kernel first sorts them by length
-
-
-class Sharing(NamedTuple):
-    """One way to cut up the key kernel's work."""
-
-    paired: bool
-    shared_jobs: int = 0
-    shares: int = 1
 
 
 def local_units(spec: Spec, sizes: Sizes) -> int:
@@ -67,10 +67,6 @@ def _is_irregular(spec: Spec, operands: Operands) -> bool:
     return spec.mask_mod is not None or any(array is not None for array in arrays)
 
 
-def _is_long(steps: float, traits: Traits) -> bool:
-    return steps * traits.size / 128 > _LEAST_COUNTED_STEPS * MULTIPROCESSORS
-
-
 def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) -> bool:
     """Whether the batch's entries should use each tile of a bias together. A small one stays in L2 anyway."""
     if operands.bias is None or not traits.stages_bias or 2 * operands.bias.size <= _L2_BUDGET // 2:
@@ -79,30 +75,21 @@ def _shares_bias_across_batch(operands: Operands, traits: Traits, sizes: Sizes) 
 
 
 def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTiles) -> Order:
-    sizes, counted = Sizes.of(spec, operands), _is_irregular(spec, operands)
+    sizes = Sizes.of(spec, operands)
     packs = sizes.group // traits.packed_heads
     if _shares_bias_across_batch(operands, traits, sizes):
-        return Order(sizes.batch, counted, batch_inner=True)
+        return Order(sizes.batch, batch_inner=True)
     if traits.window is not None:
-        return Order(sizes.kv_heads * packs, counted)
+        return Order(sizes.kv_heads * packs)
     section = packs * max(1, _L2_BUDGET // (sizes.keys * (sizes.head_size + sizes.value_size) * 2))
-    if counted:
-        return Order(section, counted)
+    tokens, units = tiles.consumers * traits.tokens, local_units(spec, sizes) * packs
+    if _is_irregular(spec, operands) or units * ceil_div(sizes.queries, tokens) > _MOST_SIMULATED_JOBS:
+        return Order(section)
 
-    tokens = tiles.consumers * traits.tokens
     costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
-    units = local_units(spec, sizes) * packs
-    is_long = _is_long(units * float(costs.sum()), traits)
-    if units * len(costs) > _MOST_SIMULATED_JOBS:
-        return Order(section, counted=True)
-
-    def span(section: int) -> float:
-        jobs = makespan.in_sections(costs, units, section, alternating=not is_long)
-        return makespan.drawn(jobs) if is_long else makespan.dealt(jobs)
-
     candidates = sorted({min(section * halves // 2, units) for halves in (2, 3, 4, 5, 6, 8)})
-    spans = [span(candidate) for candidate in candidates]
-    return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)), is_long)
+    spans = [makespan.drawn(makespan.in_sections(costs, units, candidate)) for candidate in candidates]
+    return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)))
 
 
 def key_steps(spec: Spec, sizes: Sizes, tiles: KeyTiles) -> np.ndarray:
@@ -111,15 +98,14 @@ def key_steps(spec: Spec, sizes: Sizes, tiles: KeyTiles) -> np.ndarray:
     return np.ceil(reach / 64) * sizes.group
 
 
-def key_jobs(steps: np.ndarray, units: int, section: int, sharing: Sharing) -> np.ndarray:
+def key_jobs(steps: np.ndarray, units: int, section: int, paired: bool, tail: Tail) -> np.ndarray:
     """The cost of each job or share that the key kernel's blocks draw."""
-    if sharing.paired:
+    if paired:
         mirrored = np.where(np.arange(len(steps)) < len(steps) // 2, steps[::-1], 0)
         steps = (steps + mirrored)[: ceil_div(len(steps), 2)]
-    whole, shared = np.split(makespan.in_sections(steps, units, section), [units * len(steps) - sharing.shared_jobs])
-    tiles = 1 + sharing.paired
-    shares = np.repeat(shared / sharing.shares + tiles * _SHARED_TILE_COST, sharing.shares)
-    return np.concatenate([whole + tiles * _TILE_COST, shares])
+    whole, shared = np.split(makespan.in_sections(steps, units, section), [units * len(steps) - tail.shared_jobs])
+    shares = np.repeat(shared / tail.shares + (1 + paired) * _SHARED_TILE_COST, tail.shares)
+    return np.concatenate([whole + (1 + paired) * _TILE_COST, shares])
 
 
 def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -> Order:
@@ -139,45 +125,58 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
             return _ALL_UNITS
         return max(1, _L2_BUDGET // unit_bytes) if long_walks else sizes.kv_heads
 
-    counted = is_irregular or _is_long(units * float(steps.sum()) * _KEY_STEP_COST, traits)
+    @functools.cache
+    def span(paired: bool, tail: Tail, blocks: int = MULTIPROCESSORS) -> float:
+        jobs = key_jobs(steps, units, section(paired), paired, tail)
+        return makespan.drawn(jobs, blocks) + _SHARING_COST * (tail.shared_jobs > 0)
 
-    def cost(sharing: Sharing) -> float:
-        jobs = key_jobs(steps, units, section(sharing.paired), sharing)
-        span = makespan.drawn(jobs) if counted else makespan.dealt(jobs)
-        if counted:
-            span += _COLLECTIVE_WEIGHT * (makespan.drawn_beside_a_collective(jobs) - span)
-        # Unpaired, a round takes a few tiles of every unit, so with many units few blocks share what they read. That
-        # costs most where wide rows of dQ are summed in L2.
-        if can_pair and not sharing.paired and units * unit_bytes > 2 * _L2_BUDGET:
-            weight = 1 / 6 if traits.size == 64 else 1 if tiles.sums_queries else 1 / 3
-            span *= 1 + min(max(units - 12, 0) / 100, 0.3) * weight
-            span *= 1 + 0.2 * max(units * unit_bytes / _MOST_UNPAIRED_BYTES - 1, 0) * tiles.sums_queries
-        return span + _SHARING_COST * (sharing.shared_jobs > 0)
-
-    def ways(paired: bool) -> list[Sharing]:
+    def best_tail(paired: bool, blocks: int = MULTIPROCESSORS) -> Tail:
         jobs = units * ceil_div(len(steps), 1 + paired)
         # Sorting puts the short jobs last, so where lengths depend on the data all jobs are shared or none is.
-        wholes = {0} if is_irregular else makespan.full_rounds(jobs) - {jobs}
+        wholes = {0} if is_irregular else {jobs // blocks * blocks} - {jobs}
         if can_pair and jobs <= _MOST_CUT_ROUNDS * MULTIPROCESSORS:
             wholes.add(0)  # the longest tile may outlast all the rest
-        return [Sharing(paired), *(Sharing(paired, jobs - whole, n) for whole in sorted(wholes) for n in _SHARES)]
+        tails = [Tail(), *(Tail(jobs - whole, shares) for whole in sorted(wholes) for shares in _SHARES)]
+        return min(tails, key=lambda tail: span(paired, tail, blocks))
 
-    chosen = Sharing(can_pair)
+    def cost(paired: bool) -> float:
+        slowing = 1.0
+        # Unpaired, a round takes a few tiles of every unit, so with many units few blocks share what they read. That
+        # costs most where wide rows of dQ are summed in L2.
+        if can_pair and not paired and units * unit_bytes > 2 * _L2_BUDGET:
+            weight = 1 / 6 if traits.size == 64 else 1 if tiles.sums_queries else 1 / 3
+            slowing *= 1 + min(max(units - _FEW_UNITS, 0) / 100, 0.3) * weight
+            slowing *= 1 + 0.2 * max(units * unit_bytes / _MOST_UNPAIRED_BYTES - 1, 0) * tiles.sums_queries
+        return span(paired, best_tail(paired)) * slowing
+
+    def tail_beside_a_collective(paired: bool, usual: Tail, blocks: int) -> Tail:
+        own, jobs = best_tail(paired, blocks), units * ceil_div(len(steps), 1 + paired)
+        # The blocks are counted after their first jobs, and the tail decides the order of the sums.
+        if spec.reproducible or jobs - own.shared_jobs < MULTIPROCESSORS:
+            return usual
+        # A free card too clears and visits the sums of every tail.
+        is_cheap = usual.shared_jobs or _LEAST_GAIN * span(paired, usual) > _SHARING_COST
+        return (
+            own if is_cheap and span(paired, own, blocks) < (1 - _LEAST_GAIN) * span(paired, usual, blocks) else usual
+        )
+
+    paired, tails = can_pair, (Tail(),) * len(FREE_BY_CUT)
     if units * len(steps) < (1 + can_pair) * _MOST_SHARED_ROUNDS * MULTIPROCESSORS:
-        chosen = min((way for paired in sorted({False, can_pair}) for way in ways(paired)), key=cost)
+        paired = min(sorted({False, can_pair}), key=cost)
+        tails = tuple(tail_beside_a_collective(paired, best_tail(paired), blocks) for blocks in FREE_BY_CUT)
     # Tiles that are not on the same queries are a few apart, which is a few steps only within one head.
     slides = spec.left is not None and spec.right is not None and spec.left + spec.right < 0.75 * sizes.queries
     # A long job that is drawn late leaves the card idle, unless there are many rounds.
-    sorts = is_irregular and long_walks and MULTIPROCESSORS < units * len(steps) * chosen.shares <= _MOST_SORTED_JOBS
+    sorts = is_irregular and long_walks and MULTIPROCESSORS < units * len(steps) * tails[0].shares <= _MOST_SORTED_JOBS
     return Order(
-        section(chosen.paired),
-        counted,
+        section(paired),
         batch_inner=batch_inner,
+        paired=paired,
         alternates=can_pair,
         heads_inner=long_walks and (can_pair or is_irregular) and not slides and not batch_inner,
-        room=ceil_div(chosen.shared_jobs, units),
+        tails=tails,
+        room=ceil_div(max(tail.shared_jobs for tail in tails), units),
         sorted_jobs=len(steps) * (sorts and not batch_inner),
-        **chosen._asdict(),
     )
 
 

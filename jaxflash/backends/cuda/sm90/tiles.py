@@ -26,6 +26,7 @@ class QueryTiles:
     take_turns: bool = False  # forward only: whether consumers issue their products in a fixed order
     writes_stats: bool = False  # dQ only
     producer_registers: int = 40
+    held_columns: int = 0  # dQ only: of the queries, in registers
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class KeyTiles:
     rows_in_registers: int = 0  # 1 for the keys, 2 for the values too
     lean: bool = False  # whether S and dP share their registers
     take_turns: bool = False  # lean only: whether consumers issue their last products in a fixed order
-    sums_queries: bool = False  # whether one more warpgroup sums dQ, in a float32 buffer
+    sums_queries: bool = False  # whether it sums dQ too, in a float32 buffer
     producer_registers: int = 40
     consumers: int = 2  # where heads come in slices, the two warpgroups count as one
 
@@ -98,16 +99,21 @@ def for_eight_bits(traits: Traits) -> QueryTiles:
 
 def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTiles:
     size = traits.size
+    # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
+    fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout or traits.tiny)
     if traits.slices > 1:  # 64 rows of one side take more than half of shared memory
         return BackwardTiles(QueryTiles(1, 16, 1), KeyTiles(64, 16, consumers=1, producer_registers=56))
     if size == 192 and traits.value_size <= 128 and not (traits.options or traits.has_segments):
-        return BackwardTiles(QueryTiles(2, 64, 1), KeyTiles(128, 64, lean=True, take_turns=True, producer_registers=24))
+        fused = fused and not traits.short
+        wide = KeyTiles(128, 64, lean=True, take_turns=not fused, sums_queries=fused, producer_registers=24)
+        return BackwardTiles(QueryTiles(2, 64, 1), wide)
     if size > 128:
         keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
-        return BackwardTiles(QueryTiles(2, keys, 1), KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
+        queries = QueryTiles(2, keys, 1)
+        if not (traits.options or traits.has_segments):
+            queries = replace(queries, held_columns=128, producer_registers=24)
+        return BackwardTiles(queries, KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
 
-    # Summing dQ beside dK and dV takes five products rather than seven, but also two more passes over memory.
-    fused = wanted.query and wanted.key and not reproducible and (not traits.brief or traits.has_dropout or traits.tiny)
     # The gradients of a `score_mod`'s arrays are summed where dQ is, if there are registers for that.
     fused = fused and (not wanted.captured or (traits.nearly_plain and size == 64))
     if traits.nearly_plain and fused:

@@ -41,10 +41,9 @@ def steps(shape: Shape) -> tuple[float, float]:
     chosen = tiles.backward(traits, Wanted(), reproducible=False).keys
     ordered = order.key_major(_SPEC, operands, traits, chosen)
     each = order.key_steps(_SPEC, Sizes.of(_SPEC, operands), chosen)
-    whole = order.key_jobs(each, units, ordered.section, order.Sharing(paired=False))
-    sharing = order.Sharing(ordered.paired, ordered.shared_jobs, ordered.shares)
-    jobs = order.key_jobs(each, units, ordered.section, sharing)
-    return whole.sum() / makespan.MULTIPROCESSORS, (makespan.drawn if ordered.counted else makespan.dealt)(jobs)
+    whole = order.key_jobs(each, units, ordered.section, False, order.Tail())
+    jobs = order.key_jobs(each, units, ordered.section, ordered.paired, ordered.tails[0])
+    return whole.sum() / makespan.MULTIPROCESSORS, makespan.drawn(jobs)
 
 
 def search(count: int, seed: int = 0) -> list[tuple[float, Shape]]:

@@ -1,4 +1,4 @@
-// The whole backward pass for sequences that fit in one tile, with each array read once and no scratch.
+// The whole backward pass for sequences that fit in one tile, with each array read once.
 //
 // A block finishes one head at a time. It walks the heads of a group, whose dK and dV it sums, or with kWantsBias some
 // of the batch entries and heads that share a plane of the bias, whose gradient it sums. Other blocks on the same
@@ -18,7 +18,7 @@ using PairTile = Tile<kTokens, kTokens>;
 
 struct Memory {
   static constexpr int kTileBytes = 2 * (HeadTile::kBytes + ValueTile::kBytes + PairTile::kBytes);
-  static_assert(kTileBytes + kWarps * sizeof(float2) == kSharedBytes);
+  static_assert(kTileBytes + kWarps * sizeof(float2) + sizeof(u32) == kSharedBytes);
 
   HeadTile queries{shared_address(dynamic_shared_memory())}, keys{queries.end()};
   ValueTile d_out{keys.end()}, values{d_out.end()};
@@ -26,6 +26,7 @@ struct Memory {
 
   // Each warp's share of the gradients of the sink and the scale.
   DEVICE float2* head_sums() const { return reinterpret_cast<float2*>(dynamic_shared_memory() + kTileBytes); }
+  DEVICE u32& next_sharer() const { return *reinterpret_cast<u32*>(head_sums() + kWarps); }
 };
 
 DEVICE int own_query(int half) { return 16 * warp_index() + fragment_row(half); }
@@ -146,8 +147,10 @@ DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int
 }
 
 // `planes` and `sharers` concern kWantsBias: the bias's planes, and how many heads of all batch entries share each.
+// After its first, a block draws those from the plane's counter in `claimed`, so one that starts late delays nothing.
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward(const __grid_constant__ Params p,
-                                                                                 u32 planes, u32 sharers) {
+                                                                                 u32 planes, u32 sharers,
+                                                                                 u32* claimed) {
   const Memory memory;
   float d_bias[kTokens / 2] = {};
   if constexpr (!kWantsBias) {
@@ -157,8 +160,12 @@ extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward
     static_assert(!kWantsBias || !kGrouped);
     const u32 plane = blockIdx.x % planes;
 #pragma unroll 1
-    for (u32 index = blockIdx.x / planes; index < sharers; index += gridDim.x / planes)
+    for (u32 index = blockIdx.x / planes; index < sharers; index = memory.next_sharer()) {
+      const u32 next = thread_index() == 0 ? gridDim.x / planes + atomicAdd(claimed + plane, 1) : 0;
       visit_group(p, memory, sharer_of(p, plane, index), 1, d_bias);
+      if (thread_index() == 0) memory.next_sharer() = next;
+      __syncthreads();
+    }
 
     const auto [batch, head] = sharer_of(p, plane, 0);
     const Strides& strides = p.bias_strides;

@@ -5,7 +5,7 @@
 // for the card, several blocks each take a share of the sharers, and `join_shares` adds up their float32 sums.
 #include "common/score_gradient.cuh"
 #include "common/sharers.cuh"
-#include "sm90/params.h"
+#include "sm90/schedule.cuh"
 #include "sm90/tile.cuh"
 
 namespace jaxflash::cuda {
@@ -69,7 +69,7 @@ DEVICE void for_sharers_that_see(const Params& p, const BiasMajor& plan, u32 job
 DEVICE void produce(const Params& p, const BiasMajor& plan, Shared& shared) {
   u32 item = 0, use = 0;
 #pragma unroll 1
-  for (u32 job = blockIdx.x; job < plan.tiles * plan.shares; job += gridDim.x, ++item) {
+  for (u32 job; (job = draw(plan.counters, item)) < plan.tiles * plan.shares; ++item) {
     const Corner corner = Corner::of(p, job % plan.tiles);
     const int key = corner.key, query = corner.query;
     int steps = 0;

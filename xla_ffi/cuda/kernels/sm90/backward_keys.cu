@@ -35,6 +35,7 @@ struct OwnKeys {
   Span open;
   OpenSums open_sums;
   float d_key[kHeadWidth / 2] = {}, d_value[kValueWidth / 2] = {};
+  float product[kQueryTile / 2];  // of the lean steps, and of dQ where the consumers sum it
 
   DEVICE OwnKeys(const Params& p, Shared& shared, const Work& work, u32 key_stage, int consumer)
       : p(p),
@@ -77,7 +78,7 @@ struct OwnKeys {
   // S and dP share an accumulator, and the weights are rounded only once dP has become dS. That takes fewer registers,
   // and is faster for narrow heads. It needs every score's slope to be one.
   DEVICE void lean_step(u32 use, u32 stage, StepStart first, const Turns<kTakeTurns>& turns) {
-    float product[kQueryTile / 2], weights[kQueryTile / 2];
+    float weights[kQueryTile / 2];
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
     commit_products();
@@ -118,7 +119,7 @@ struct OwnKeys {
 
   // As lean, for any score: each pair's weight and factor wait for dP rounded, in the room of one number.
   DEVICE void packed_step(u32 use, u32 stage, StepStart first, const Turns<kTakeTurns>& turns) {
-    float product[kQueryTile / 2], factors[kQueryTile / 2];
+    float factors[kQueryTile / 2];
     u32 weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     begin_products();
     keys.times_transpose(product, shared.buffers.queries[stage]);
@@ -146,6 +147,15 @@ struct OwnKeys {
     }
     step.differentiate(deltas, factors, product, d_dots);
     add_to_keys(use, stage, d_dots);
+  }
+
+  DEVICE void start_queries(u32 use, bool exists = true) {
+    if constexpr (kConsumersAdd) shared.query_sums().start_share(product, use, keys.tile, consumer, exists);
+  }
+
+  DEVICE void finish_queries(const KeyMajor& plan, u32 use) {
+    if constexpr (kConsumersAdd)
+      shared.query_sums().finish_share(plan, shared.control, product, use, keys.tile, consumer);
   }
 
  private:
@@ -184,7 +194,7 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
   turns.start();
   u32 use = 0;
   control.for_each_work([&](const Work& work, u32 key_stage, int steps) {
-    Span seen{};  // the adder needs every step of both consumers
+    Span seen{};  // dQ needs every step of both consumers
     if constexpr (!kWantsQuery) {
       seen = reach_of_tile<Side::kKey, kHasSegments>(p, uniform(work.batch), work.first_key + 64 * consumer, 64);
       seen = {uniform(seen.begin), uniform(seen.end)};
@@ -209,22 +219,28 @@ DEVICE void consume(const Params& p, const KeyMajor& plan, Shared& shared, int c
         own.step(use, stage, first);
       }
       if constexpr (kWantsQuery) shared.query_sums().publish(use);
+      own.start_queries(use - 1, use != first_use);
       own.keys.keep_alive(plan.zero), own.values.keep_alive(plan.zero);
-      await_products<0>();
+      await_products<kConsumersAdd>();
       control.query_ring.release(use);
+      if constexpr (kConsumersAdd) await_products<0>(own.product);
       if constexpr (kWantsKey) pin(own.d_key);
       if constexpr (kWantsValue) pin(own.d_value);
+      if (use != first_use) own.finish_queries(plan, use - 1);
+      if constexpr (kConsumersAdd) __syncwarp();
     }
+    if (steps > 0) own.start_queries(use - 1), own.finish_queries(plan, use - 1);
 
     own.open_sums.close_all(p);
     const Work done = control.release(key_stage);
     if constexpr (kWantsKey) KeyGradient<true>::finish(p, plan, done, consumer, own.d_key);
     if constexpr (kWantsValue) KeyGradient<false>::finish(p, plan, done, consumer, own.d_value);
   });
+  if constexpr (kConsumersAdd) await_store_reads();
 }
 
 DEVICE void add_to_queries(const KeyMajor& plan, Shared& shared) {
-  if constexpr (kWantsQuery) {
+  if constexpr (kHasAdder) {
     u32 use = 0;
     shared.control.for_each_work([&](const Work&, u32 key_stage, int steps) {
 #pragma unroll 1

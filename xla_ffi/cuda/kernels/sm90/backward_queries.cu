@@ -157,6 +157,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
     find_stats(walk, stats);
     float d_query[Slice<kHeadSize>::kWidth / 2] = {}, d_scale[2] = {};
     OpenSums open_sums;
+    Stationary<QueryTile, (kHeldColumns > 0), kHeldColumns> queries(walk.rows().query, 0);
 #pragma unroll 1
     for (int tile = 0; tile < walk.tiles; ++tile) {
       if (tile < walk.begin || tile >= walk.end) {
@@ -170,7 +171,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
       const KeyStep step = walk.step(tile);
       if constexpr (kSlices == 1) {
         begin_products();
-        multiply_by_transpose(dots, walk.rows().query, 0, walk.keys(walk.use));
+        queries.times_transpose(dots, walk.keys(walk.use));
         commit_products();
         multiply_by_transpose(d_weights, walk.rows().outs[0], 0, walk.values(walk.use));
         commit_products();
@@ -182,6 +183,7 @@ DEVICE void consume(const Params& p, const QueryMajor& plan, QueryMajorShared<Ro
         begin_products(d_dots, d_query);
         multiply_add(d_query, d_dots, walk.keys(walk.use).slice(consumer % kSlices));
         commit_products();
+        queries.keep_alive(plan.zero);
         await_products<0>(d_query);
       }
       walk.release_bias(walk.use);

@@ -3,9 +3,10 @@
 // A block walks a run of tokens, kStepTokens at a time, with all heads of the group as rows. A step sees one tile of
 // kBandKeys keys, so it finishes delta and dQ on chip. One consumer sums transpose(dV) and the other transpose(dK) over
 // that tile; after each step the oldest keys are whole, and slide out. The keys around the border of two runs, a seam,
-// get a float32 sum from each, which `join_runs` adds.
+// get a float32 sum from each, which `join_runs` adds. Each run costs time, so there are about as many as
+// multiprocessors are free.
 #include "common/row_stats.cuh"
-#include "sm90/params.h"
+#include "sm90/counters.cuh"
 #include "sm90/tile.cuh"
 
 namespace jaxflash::cuda {
@@ -17,6 +18,7 @@ inline constexpr int kStepRows = kStepTokens * kGroup;
 inline constexpr int kSeamKeys = kBandKeys - kStepTokens;
 inline constexpr int kChunks = kBandKeys / kChunkKeys;  // dP comes in chunks, for want of registers
 inline constexpr int kPrefetchSteps = 2;
+inline constexpr int kRollCycles = 6000;                  // within which all blocks start on a free card
 inline constexpr int kBuffersFree = 1, kBuffersFull = 2;  // named barriers
 
 // What belongs to dV has index 0, and what belongs to dK index 1.
@@ -31,6 +33,7 @@ struct Shared {
   Tile<kBandKeys, kBandRows> transposed[2];  // P and dS
   Ring<2> row_ring;                          // with the keys
   Ring<1> value_ring;                        // with O
+  int cut;
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes && kStepRows <= kBandRows);
 
@@ -45,12 +48,12 @@ struct Run {
   int begin, end;  // tokens
   RunSums* sums;
 
-  DEVICE Run(const Params& p, const Band& band) {
-    kv_head = blockIdx.x % p.kv_heads, index = blockIdx.x / p.kv_heads % band.runs;
-    batch = blockIdx.x / p.kv_heads / band.runs;
-    const auto start_of = [&](int run) { return (run * band.run_steps + min(run, band.longer_runs)) * kStepTokens; };
+  DEVICE Run(const Params& p, const Band& band, const BandCut& cut) {
+    kv_head = blockIdx.x % p.kv_heads, index = blockIdx.x / p.kv_heads % cut.runs;
+    batch = blockIdx.x / p.kv_heads / cut.runs;
+    const auto start_of = [&](int run) { return (run * cut.run_steps + min(run, cut.longer_runs)) * kStepTokens; };
     begin = start_of(index), end = min(start_of(index + 1), p.queries);
-    sums = reinterpret_cast<RunSums*>(band.seams) + (i64(batch) * p.kv_heads + kv_head) * band.runs + index;
+    sums = reinterpret_cast<RunSums*>(band.seams) + (i64(batch) * p.kv_heads + kv_head) * cut.runs + index;
   }
 
   DEVICE int first_head() const { return kv_head * kGroup; }
@@ -66,7 +69,8 @@ struct Run {
 DEVICE int first_key_of(int token) { return max(token - kLead, 0); }
 
 DEVICE void produce(const Params& p, const Band& band, Shared& shared) {
-  const Run run(p, band);
+  const Run run(p, band, band.cuts[uniform(shared.cut)]);
+  if (run.batch >= p.batch) return;
   const auto rows_at = [&](int token) { return token_box<Side::kQuery>(p, run.batch, run.first_head(), token); };
   const auto keys_at = [&](int token) { return token_box<Side::kKey>(p, run.batch, run.kv_head, first_key_of(token)); };
   u32 use = 0;
@@ -208,7 +212,8 @@ DEVICE void differentiate(const Params& p, const Run& run, Shared& shared, int c
 }
 
 DEVICE void consume(const Params& p, const Band& band, Shared& shared, int consumer) {
-  const Run run(p, band);
+  const Run run(p, band, band.cuts[uniform(shared.cut)]);
+  if (run.batch >= p.batch) return;
   float sums[kBandKeys / 2] = {}, d_sinks[2] = {};
   u32 use = 0;
   int token = run.begin;
@@ -263,6 +268,11 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_band(const __
     for (int i = threadIdx.x; i < sizeof(shared.rows) / 16; i += kThreads)
       reinterpret_cast<uint4*>(shared.rows)[i] = {};
   }
+  await_previous_kernel();
+  if (threadIdx.x == 32) {
+    if (band.counters) answer_roll(*band.counters);
+    shared.cut = band.counters ? choose_cut(*band.counters, band.multiprocessors, kRollCycles) : 0;
+  }
   split_roles(
       [&](int warp) {
         if (warp == 0) produce(p, band, shared);
@@ -273,13 +283,16 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void backward_band(const __
 // One block for each run. It adds up the seam at the run's start or, for the first run, the gradient of the sinks.
 extern "C" __global__ __launch_bounds__(1024) void join_runs(const __grid_constant__ Params p,
                                                              const __grid_constant__ Band band) {
-  const Run run(p, band);
+  await_previous_kernel();
+  const BandCut& cut = band.cuts[chosen_cut(band.counters)];
+  const Run run(p, band, cut);
+  if (run.batch >= p.batch) return;
   if (run.index == 0) {
     const int head = threadIdx.x / 32;
     if (!p.d_sinks || head >= kGroup) return;
     float sum = 0;
 #pragma unroll 8
-    for (int i = lane_index(); i < band.runs * kStepTokens; i += 32)
+    for (int i = lane_index(); i < cut.runs * kStepTokens; i += 32)
       sum += run.sums[i / kStepTokens].d_sinks[i % kStepTokens * kGroup + head];
     sum = warp_sum(sum);
     if (lane_index() == 0) p.d_sinks[i64(run.batch) * p.heads + run.first_head() + head] = sum;

@@ -163,10 +163,12 @@ struct KeyGradient {
 // Rounds what several blocks added up. Two blocks, for dK and dV, take each 64 keys of the tiles that were shared.
 extern "C" __global__ __launch_bounds__(128, 1) void finish_keys(const __grid_constant__ Params p,
                                                                  const __grid_constant__ KeyMajor plan) {
+  await_previous_kernel();
   const Schedule& schedule = plan.schedule;
   const int slab = blockIdx.x / 2 % (kKeyTile / 64), tile = blockIdx.x / 2 / (kKeyTile / 64);
-  const Assignment job =
-      locate_sorted(schedule, schedule.whole_jobs + (tile >> schedule.paired), tile & schedule.paired);
+  const int index = plan.tails[chosen_cut(schedule.counters)].whole_jobs + (tile >> schedule.paired);
+  if (index >= schedule.jobs) return;
+  const Assignment job = locate_sorted(schedule, index, tile & schedule.paired);
   if (job.rank < 0) return;
   if (kWantsKey && blockIdx.x % 2) KeyGradient<true>::round_sums(p, plan, job, tile, slab);
   if (kWantsValue && blockIdx.x % 2 == 0) KeyGradient<false>::round_sums(p, plan, job, tile, slab);

@@ -55,7 +55,7 @@ struct KeyMajorControl {
   Work work[kKeyStages];
   Ring<kKeyStages> key_ring;
   Ring<kQueryStages> query_ring;
-  int rows[8];  // the latest steps' `rows_index`, for the adder, which is up to two steps behind the consumers
+  int rows[8];  // the latest steps' `rows_index`, for dQ, which is up to two steps behind
   static_assert(kQueryStages + 2 <= 8);
 
   DEVICE int& rows_of(u32 use) { return rows[use % 8]; }
@@ -123,16 +123,20 @@ DEVICE void load_step(const Params& p, const KeyMajor& plan, KeyMajorBuffers& bu
 DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuffers& buffers,
                               KeyMajorControl& control) {
   u32 item = 0, use = 0;
-  int drawn;
+  int drawn, cut = 0;
+  if (plan.has_cuts && elected()) answer_roll(*plan.schedule.counters);
 #pragma unroll 1
   for (int round = 0;; ++round) {
     const Schedule& schedule = plan.schedule;
     const bool second_half = round & schedule.paired;
-    if (!second_half) drawn = draw(schedule, round >> schedule.paired);
-    if (drawn >= schedule.draws) break;
-    const bool is_whole = drawn < schedule.whole_jobs;
-    const auto [later, share] = divide(max(drawn - schedule.whole_jobs, 0), schedule.shares);
-    const Assignment assigned = locate_sorted(schedule, min(drawn, schedule.whole_jobs) + later, second_half);
+    if (!second_half) drawn = draw(schedule.counters, round >> schedule.paired);
+    if (plan.has_cuts && drawn >= plan.common_draws)
+      cut = uniform(lane_index() == 0 ? choose_cut(*schedule.counters, plan.multiprocessors) : 0);
+    const Tail& tail = plan.tails[cut];
+    if (drawn >= tail.draws) break;
+    const bool is_whole = drawn < tail.whole_jobs;
+    const auto [later, share] = divide(max(drawn - tail.whole_jobs, 0), tail.shares);
+    const Assignment assigned = locate_sorted(schedule, min(drawn, tail.whole_jobs) + later, second_half);
     if (assigned.rank < 0) continue;
     const int batch = assigned.batch, kv_head = assigned.part, key = assigned.rank * kKeyTile;
     const int sums =
@@ -145,13 +149,15 @@ DEVICE void produce_key_major(const Params& p, const KeyMajor& plan, KeyMajorBuf
     const Span span = shown_to<Side::kKey>(p, batch, {key, key + kKeyTile});
     const int first_tile = span.begin / kQueryTile, tiles = ceil_div(span.end, kQueryTile) - first_tile;
     // A share takes every so-manieth step, so that it too stays level with the blocks beside it.
-    const int stride = is_whole ? 1 : schedule.shares.value, last = tiles * p.group - 1 - share;
-    const int steps = is_whole ? last + 1 : divide(last + stride, schedule.shares).quotient;
+    const int stride = is_whole ? 1 : tail.shares.value, last = tiles * p.group - 1 - share;
+    const int steps = is_whole ? last + 1 : divide(last + stride, tail.shares).quotient;
 
     // Blocks start a pair's first tile together and end its second together. Having the last queries at those two
     // moments keeps all blocks on the same queries throughout, so they share them in L2. Unpaired tiles
     // come longest first, so a block that is free sooner gets a longer one, and the same holds.
-    const bool backwards = !(round & plan.alternates);
+    // A block's rounds depend on the other blocks' speed, so a fixed order of sums counts those of a free card.
+    const int lap = plan.is_reproducible && !schedule.paired ? u32(drawn) / gridDim.x : round;
+    const bool backwards = !(lap & plan.alternates);
     const int first_index = backwards ? last : last - stride * (steps - 1), advance = backwards ? -stride : stride;
     struct Place {
       int head, query;

@@ -4,6 +4,7 @@
 #include "common/masks.cuh"
 #include "config.h"
 #include "ptx/barrier.cuh"
+#include "ptx/overlap.cuh"
 #include "sm90/params.h"
 
 namespace jaxflash::cuda {
@@ -46,6 +47,7 @@ DEVICE void split_roles(Produce produce, Consume consume, Help help = {}) {
   constexpr int kConsumerRegisters = (kPool - kProducerRegisters - kHelperRegisters) / kConsumerGroups / 8 * 8;
   fence_async_proxy();  // for the barriers just initialised
   __syncthreads();
+  await_previous_kernel();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     give_up_registers<kProducerRegisters>();

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/softmax.cuh"
-#include "ptx/overlap.cuh"
 #include "sm90/fp8_values.cuh"
 #include "sm90/key_source.cuh"
 #include "sm90/moving.cuh"
@@ -91,7 +90,6 @@ DEVICE void produce_query_major(const Params& p, const QueryMajor& plan, QueryMa
   u32 item = 0, use = 0;
   Assignment assigned;
   Task task;
-  if constexpr (kTasks) await_previous_kernel();
 #pragma unroll 1
   for (int round = 0;
        kTasks ? assign(plan.schedule, plan.tasks, assigned, task) : assign(plan.schedule, round, assigned);

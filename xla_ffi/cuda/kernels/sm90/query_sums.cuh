@@ -1,5 +1,8 @@
 // dQ from inside the dK and dV kernel. The consumers pool each step's dS in shared memory. One more warpgroup, the
 // adder, multiplies it by the block's keys and adds the result to a float32 buffer.
+//
+// Heads above 128 leave no registers for an adder. The consumers then do its work a step late, when both have written
+// their dS: each takes one of the three pieces, and they take the last in turn.
 #pragma once
 
 #include "common/score_gradient.cuh"
@@ -9,7 +12,9 @@ namespace jaxflash::cuda {
 
 // A step's dQ comes in pieces of up to 64 x 64, which is what the adder's registers hold.
 inline constexpr int kPieces = KeyTile::kSlabs;
-static_assert(kWantsQuery == (kHelperRegisters > 0) && (!kWantsQuery || (kQueryTile == 64 && kWantsKey)));
+inline constexpr bool kHasAdder = kHelperRegisters > 0, kConsumersAdd = kWantsQuery && !kHasAdder;
+static_assert(kWantsQuery ? kQueryTile == 64 && kWantsKey : !kHasAdder);
+static_assert(!kConsumersAdd || (kPieces == 3 && kLean));
 
 using ScoreTile = Tile<kKeyTile, kQueryTile>;
 
@@ -29,7 +34,7 @@ struct QuerySums {
   QuerySumBuffers& buffers;
   Ring<2>& ring;
 
-  DEVICE void init() const { ring.init(kConsumerWarps, 4); }
+  DEVICE void init() const { ring.init(kConsumerWarps, kHasAdder ? 4 : kConsumerWarps); }
 
   // A consumer's share of a step.
   DEVICE void write(u32 use, int consumer, const u32 (&d_dots)[kQueryTile / 4]) const {
@@ -47,22 +52,48 @@ struct QuerySums {
     add_pieces<0>(plan, control.rows_of(use), use, keys);
   }
 
- private:
-  template <int kIndex>
-  DEVICE void add_pieces(const KeyMajor& plan, int rows, u32 use, const KeyTile& keys) const {
-    constexpr bool kIsLast = kIndex == kPieces - 1;
-    constexpr int kColumns = kIsLast ? kHeadSize - 64 * kIndex : 64;
-    const int warp = uniform(warp_in_warpgroup());
-    float piece[round_up(kColumns, 16) / 2];
-    begin_products();
-    multiply_transpose(piece, buffers.d_dots[ring.stage(use)], 0, keys, kIndex);
-    commit_products();
-    float* const sums = warp_sums(plan.d_query_sums, uniform(rows), warp) + 16 * 64 * kIndex;
-    auto& staged = buffers.staging[(use * kPieces + kIndex) % 2].values[warp];
-    await_store_reads<1>();
+  // A consumer's part of that, with no adder. Its first product queues behind the one that gives dK, once that for dV
+  // has freed its operand's registers. A branch around it would serialise them, so it runs even with no step to add.
+  template <int N>
+  DEVICE void start_share(float (&piece)[N], u32 use, const KeyTile& keys, int consumer, bool exists) const {
+    if (exists) ring.await_full(use);
+    await_products<1>();
+    start_piece(piece, use, keys, consumer);
+  }
+
+  template <int N>
+  DEVICE void finish_share(const KeyMajor& plan, KeyMajorControl& control, float (&piece)[N], u32 use,
+                           const KeyTile& keys, int consumer) const {
+    const bool has_third = use % 2 == consumer;
+    await_store_reads();
     await_products<0>(piece);
     __syncwarp();
-    if constexpr (kIsLast) ring.release(use);
+    if (!has_third) ring.release(use);
+    send_piece<64>(plan, control.rows_of(use), piece, consumer, consumer);
+    __syncwarp();
+    if (!has_third) return;
+    start_piece(piece, use, keys, 2);
+    await_store_reads();
+    await_products<0>(piece);
+    __syncwarp();
+    ring.release(use);
+    send_piece<kHeadSize - 128>(plan, control.rows_of(use), piece, 2, consumer);
+  }
+
+ private:
+  template <int N>
+  DEVICE void start_piece(float (&piece)[N], u32 use, const KeyTile& keys, int index) const {
+    begin_products();
+    multiply_transpose(piece, buffers.d_dots[ring.stage(use)], 0, keys, index);
+    commit_products();
+  }
+
+  // Adds a finished piece to the sums, through a staging buffer that is free.
+  template <int kColumns, int N>
+  DEVICE void send_piece(const KeyMajor& plan, int rows, const float (&piece)[N], int index, u32 buffer) const {
+    const int warp = uniform(warp_in_warpgroup());
+    float* const sums = warp_sums(plan.d_query_sums, uniform(rows), warp) + 16 * 64 * index;
+    auto& staged = buffers.staging[buffer].values[warp];
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += 4)
       staged[i / 4][lane_index()] = {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]};
@@ -72,6 +103,19 @@ struct QuerySums {
       add_floats(sums, shared_address(staged), 16 * kColumns * sizeof(float));
       commit_stores();
     }
+  }
+
+  template <int kIndex>
+  DEVICE void add_pieces(const KeyMajor& plan, int rows, u32 use, const KeyTile& keys) const {
+    constexpr bool kIsLast = kIndex == kPieces - 1;
+    constexpr int kColumns = kIsLast ? kHeadSize - 64 * kIndex : 64;
+    float piece[round_up(kColumns, 16) / 2];
+    start_piece(piece, use, keys, kIndex);
+    await_store_reads<1>();
+    await_products<0>(piece);
+    __syncwarp();
+    if constexpr (kIsLast) ring.release(use);
+    send_piece<kColumns>(plan, rows, piece, kIndex, (use * kPieces + kIndex) % 2);
     if constexpr (!kIsLast) add_pieces<kIndex + 1>(plan, rows, use, keys);
   }
 };

@@ -1,17 +1,14 @@
-// Deals work to persistent blocks.
+// The order in which persistent blocks take their work.
 //
 // A unit is a batch entry with some heads, and has `tiles` tiles, ranked from the longest to the shortest if causal.
 // Units go in sections whose operands fit in L2 together. A job is a tile or, when `paired`, a tile and its mirror
 // image, which makes all causal jobs equally long. The last jobs may be dealt out in shares, to fill the last round.
 //
 // Blocks draw their jobs from a counter, if need be after sm90/sorting.cuh has ordered them. So a block that starts
-// late, because another kernel holds its multiprocessor, delays nothing. Short calls do without the counter: their
-// sections take the tiles in alternating directions, and their rounds the blocks, so that each block's long tiles are
-// offset by short ones.
+// late, because another kernel holds its multiprocessor, delays nothing.
 #pragma once
 
-#include "ptx/barrier.cuh"
-#include "sm90/params.h"
+#include "sm90/counters.cuh"
 
 namespace jaxflash::cuda {
 
@@ -36,33 +33,31 @@ DEVICE Assignment locate(const Schedule& schedule, int job, bool second_half) {
   const auto [place, member] =
       sections_after ? divide(within, schedule.section_units) : divide(within, schedule.last_section_units);
   const auto [outer, inner] = divide(section * schedule.section_units.value + member, schedule.inner_units);
-  const bool mirrored = schedule.paired ? second_half : !schedule.claimed && sections_after % 2;
-  const int rank = mirrored ? schedule.tiles - 1 - place : place;
+  const int rank = second_half ? schedule.tiles - 1 - place : place;
   return {schedule.batch_inner ? inner : outer, schedule.batch_inner ? outer : inner,
-          schedule.paired && mirrored && rank == place ? -1 : rank};
+          second_half && rank == place ? -1 : rank};
 }
 
 DEVICE Assignment locate_sorted(const Schedule& schedule, int job, bool second_half) {
   return locate(schedule, schedule.sorted ? uniform(schedule.sorted[job]) : job, second_half);
 }
 
-// What this block does after so many draws; `schedule.draws` or more if nothing. The whole warp calls this.
-DEVICE int draw(const Schedule& schedule, int earlier) {
-  if (schedule.claimed) return uniform(lane_index() == 0 ? atomicAdd(schedule.claimed, 1) : 0);
-  return earlier * gridDim.x + (earlier % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+// This block's job after so many draws. The whole warp calls this.
+DEVICE int draw(Counters* counters, int earlier) {
+  return counters ? draw(counters->drawn) : blockIdx.x + earlier * gridDim.x;
 }
 
 // This block's work in a round, where jobs are single tiles and stay whole. Returns false once there is no more.
 DEVICE bool assign(const Schedule& schedule, int round, Assignment& work) {
-  const int job = draw(schedule, round);
-  if (job >= schedule.draws) return false;
+  const int job = draw(schedule.counters, round);
+  if (job >= schedule.jobs) return false;
   work = locate(schedule, job, false);
   return true;
 }
 
 // The same where the work is a list of tasks. The whole warp calls this.
 DEVICE bool assign(const Schedule& schedule, const Tasks& tasks, Assignment& work, Task& task) {
-  const int job = uniform(lane_index() == 0 ? atomicAdd(&tasks.counts->drawn, 1) : 0);
+  const int job = draw(tasks.counts->drawn);
   const auto [index, part] = divide(job, schedule.inner_units);
   if (index >= uniform(tasks.counts->tasks)) return false;
   const Task drawn = tasks.list[index];

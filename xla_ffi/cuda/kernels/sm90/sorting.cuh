@@ -8,8 +8,8 @@ namespace jaxflash::cuda {
 
 inline constexpr int kSortingThreads = 1024;
 
-// Fills `schedule.sorted` with the jobs from the longest to the shortest, and resets the counter. Lengths within a
-// factor of two keep their order, so that neighbours still share L2. One block of kSortingThreads calls this.
+// Fills `schedule.sorted` with the jobs from the longest to the shortest. Lengths within a factor of two keep their
+// order, so that neighbours still share L2. One block of kSortingThreads calls this.
 template <typename LengthOf>
 DEVICE void sort_jobs(const Schedule& schedule, LengthOf length_of) {
   __shared__ int places[32][32];  // by class and warp: first a count, then where its next job goes
@@ -30,7 +30,6 @@ DEVICE void sort_jobs(const Schedule& schedule, LengthOf length_of) {
     }
   };
 
-  if (threadIdx.x == 0) *schedule.claimed = 0;
   places[lane][warp] = 0;
   __syncwarp();
   visit_own_jobs(false);

@@ -185,12 +185,13 @@ DEVICE void multiply_transpose(float (&result)[N], const A& a, int a_slab, const
     wgmma<1, 1, 1>(result, descriptor(left, A::rows_at(step)), descriptor(right, B::rows_at(step)));
 }
 
-// The 64 rows that a warpgroup multiplies by one tile after another. Registers save shared memory's bandwidth.
-template <typename T, bool kInRegisters>
+// The 64 rows that a warpgroup multiplies by one tile after another. Registers save shared memory's bandwidth,
+// and hold the first kHeldColumns.
+template <typename T, bool kInRegisters, int kHeldColumns = T::kColumns>
 struct Stationary {
   const T& tile;
   int first_row;
-  u32 pairs[T::kColumns / 4];
+  u32 pairs[kInRegisters ? kHeldColumns / 4 : 1];
 
   DEVICE Stationary(const T& tile, int first_row) : tile(tile), first_row(first_row) {
     if constexpr (kInRegisters) {
@@ -212,7 +213,14 @@ struct Stationary {
   template <bool kAdd = false, typename B>
   DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
     if constexpr (kInRegisters) {
-      multiply_by_transpose<kAdd>(result, pairs, b);
+      const u32 left = tile.described(first_row), right = b.described();
+      wgmma<kAdd, 0>(result, pairs, descriptor(right, 0));
+#pragma unroll
+      for (int step = 1; step < kHeldColumns / 16; ++step)
+        wgmma<1, 0>(result, pairs + 4 * step, descriptor(right, B::columns_at(step)));
+#pragma unroll
+      for (int step = kHeldColumns / 16; step < T::kColumns / 16; ++step)
+        wgmma<1, 0, 0>(result, descriptor(left, T::columns_at(step)), descriptor(right, B::columns_at(step)));
     } else {
       multiply_by_transpose<kAdd>(result, tile, first_row, b);
     }
