@@ -1,5 +1,7 @@
 #include "cuda/common.h"
 
+#include <algorithm>
+
 namespace jaxflash::cuda {
 namespace {
 
@@ -112,9 +114,15 @@ Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t r
           launcher.Scratch<float>(problem, "split_softmax", rows * 2)};
 }
 
+void Clear(const Launcher& launcher, const std::string& role, Words counters, Words sums) {
+  const int64_t wanted = CeilDiv(std::max(counters.count, sums.count), 8 * kClearingThreads);
+  const int64_t blocks = std::min<int64_t>(wanted, 8 * launcher.multiprocessors());
+  if (blocks) launcher.Launch({role, "clear", /*starts_early=*/true}, blocks, 0, counters, sums);
+}
+
 void PrepareRows(const Launcher& launcher, const Params& p, float* accumulator, int floats_per_row) {
   const int64_t blocks = int64_t{p.batch} * p.heads * (p.padded_queries / kStatsPadding);
-  launcher.Launch({"rows", "prepare_rows"}, blocks, 0, p, accumulator, floats_per_row);
+  launcher.Launch({"rows", "prepare_rows", /*starts_early=*/true}, blocks, 0, p, accumulator, floats_per_row);
 }
 
 void RoundCapturedSums(const Launcher& launcher, const BackwardProblem& problem, const Params& p) {

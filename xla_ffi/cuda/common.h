@@ -13,6 +13,9 @@ Params MakeParams(const Launcher& launcher, const BackwardProblem& problem);
 // The scratch in which splits keep so many rows until they are merged.
 Partials PartialRows(const Launcher& launcher, const Problem& problem, int64_t rows);
 
+// Zeroes both for the next kernel, which may start early. The program of `role` must include common/clearing.cuh.
+void Clear(const Launcher& launcher, const std::string& role, Words counters, Words sums = {});
+
 // Writes the row statistics, and clears `floats_per_row` of `accumulator` for each padded row.
 void PrepareRows(const Launcher& launcher, const Params& params, float* accumulator = nullptr, int floats_per_row = 0);
 

@@ -11,16 +11,16 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   unsigned planes = 1, sharers = 1;
   unsigned* claimed = nullptr;
   if (problem.d_bias) {
-    launcher.Zero(problem.d_bias, problem.bias_layout.elements * sizeof(float));
     planes = problem.bias_layout.Planes(problem.heads);
     sharers = problem.batch * problem.heads / planes;
     claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
-    launcher.Zero(claimed, planes * sizeof(unsigned));
+    Clear(launcher, "short", {claimed, planes}, {problem.d_bias, problem.bias_layout.elements});
     // Each block adds to the gradient once, so there are no more of them than run together.
     const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
     blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
   }
-  launcher.Launch({"short", "short_backward"}, blocks, launcher.Setting("shared"), p, planes, sharers, claimed);
+  launcher.Launch({"short", "short_backward", /*starts_early=*/true}, blocks, launcher.Setting("shared"), p, planes,
+                  sharers, claimed);
 }
 
 }  // namespace jaxflash::cuda

@@ -54,18 +54,14 @@ void MapDirection(Plan& plan, const Problem& p, int tokens, int heads, int keys)
   if (p.t_value) plan.value.tangent = TokenMap(KeySide(p, p.t_value, p.value_size), keys);
 }
 
-// Launches the kernel that clears them, so the next one may start early.
-Counters* ClearedCounters(const Launcher& launcher, const std::string& role, const Problem& problem) {
-  Counters* const counters = launcher.Scratch<Counters>(problem, role + "_counters", 1);
-  if (counters) launcher.Launch({role, "clear_counters", /*starts_early=*/true}, 1, 0, counters);
-  return counters;
-}
+Words WordsOf(Counters* counters) { return {counters, counters ? kCounterBytes / 4 : 0}; }
 
-// `counters` is the plan's.
+// Gives the plan its `counters` if the blocks have jobs to draw, and clears those and the `sums` first.
 template <typename Plan>
 void LaunchPersistent(const Launcher& launcher, const Kernel& kernel, const Problem& problem, const Params& params,
-                      Plan& plan, Counters*& counters, int jobs) {
-  if (jobs > launcher.multiprocessors()) counters = ClearedCounters(launcher, kernel.role, problem);
+                      Plan& plan, Counters*& counters, int jobs, Words sums = {}) {
+  if (jobs > launcher.multiprocessors()) counters = launcher.Scratch<Counters>(problem, kernel.role + "_counters", 1);
+  Clear(launcher, kernel.role, WordsOf(counters), sums);
   launcher.Launch({kernel.role, kernel.name, /*starts_early=*/true}, std::min(jobs, launcher.multiprocessors()),
                   kMaxSharedBytes, params, plan);
 }
@@ -160,9 +156,8 @@ void LaunchKeyMajor(const Launcher& launcher, const Problem& problem, const Para
   const int64_t shared_tiles = int64_t{most_shared} << plan.schedule.paired;
   const int64_t sums_bytes = shared_tiles * setting("_tile_sums_bytes");
   plan.key_sums = launcher.Scratch<float>(problem, "key_sums", sums_bytes / sizeof(float));
-  if (shared_tiles) launcher.Zero(plan.key_sums, sums_bytes);
   LaunchPersistent(launcher, {role, HasDirection(problem) ? "second_order_keys" : "backward_keys"}, problem, params,
-                   plan, plan.schedule.counters, plan.tails[0].draws);
+                   plan, plan.schedule.counters, plan.tails[0].draws, {plan.key_sums, sums_bytes / 4});
   if (shared_tiles)
     launcher.Launch({role, "finish_keys", /*starts_early=*/true}, 2 * shared_tiles * keys / 64, 0, params, plan);
 }
@@ -208,7 +203,8 @@ void LaunchBand(const Launcher& launcher, const BackwardProblem& problem, const 
   }
   const int64_t blocks = problem.batch * problem.kv_heads * most_runs;
   band.seams = launcher.Scratch<float>(problem, "seams", blocks * (4 * (keys - tokens) * 64 + kBandRows));  // RunSums
-  band.counters = ClearedCounters(launcher, "band", problem);
+  band.counters = launcher.Scratch<Counters>(problem, "band_counters", 1);
+  Clear(launcher, "band", WordsOf(band.counters));
   band.multiprocessors = launcher.multiprocessors();
   launcher.Launch({"band", "backward_band", /*starts_early=*/true}, blocks, kMaxSharedBytes, params, band);
   if (most_runs > 1 || params.d_sinks)
@@ -278,8 +274,8 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem) {
     SumHeads(launcher, params);
   }
   if (d_query_sums) {
-    launcher.Launch({"keys", "finish_queries"}, problem.batch * problem.heads * CeilDiv(problem.queries, 64), 0, params,
-                    d_query_sums);
+    launcher.Launch({"keys", "finish_queries", /*starts_early=*/true},
+                    problem.batch * problem.heads * CeilDiv(problem.queries, 64), 0, params, d_query_sums);
   }
 }
 

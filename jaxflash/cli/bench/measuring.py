@@ -177,7 +177,10 @@ class _Race:
                 timer = self._runners[name].timer(inputs)
                 if machine.has_gpu():
                     timer(1)  # loads the kernels and records the command buffers
-                launch_seconds = timer(4 if self.row.chain > 1 else 1) * self.row.chain
+                # Waiting for a GPU takes as long as a short launch, and would make its samples too short.
+                launch_seconds = timer(1) * self.row.chain
+                if machine.has_gpu() and 8 * launch_seconds < _SAMPLE_SECONDS:
+                    launch_seconds = timer(math.ceil(_SAMPLE_SECONDS / 2 / launch_seconds)) * self.row.chain
                 timers[name] = timer, math.ceil(_SAMPLE_SECONDS / launch_seconds)
         for count in held if OURS in timers else ():
             self.row.measurements[name := f"{HELD}{count}"] = Measurement()

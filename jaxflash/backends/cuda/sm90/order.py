@@ -155,7 +155,7 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         if spec.reproducible or jobs - own.shared_jobs < MULTIPROCESSORS:
             return usual
         # A free card too clears and visits the sums of every tail.
-        is_cheap = usual.shared_jobs or _LEAST_GAIN * span(paired, usual) > _SHARING_COST
+        is_cheap = usual.shared_jobs or _LEAST_GAIN * span(paired, usual) * traits.size / 128 > _SHARING_COST
         return (
             own if is_cheap and span(paired, own, blocks) < (1 - _LEAST_GAIN) * span(paired, usual, blocks) else usual
         )

@@ -16,6 +16,13 @@ inline constexpr int kStatsPadding = 128;  // row statistics are padded to a mul
 inline constexpr int kOverhang = 256;       // how far a tile may reach beyond the last token
 inline constexpr int kLimbs = 9;            // of a sum in functions/exact_sums.cuh
 inline constexpr int kRoundedAtOnce = 256;  // by a block of the kernel that rounds those
+inline constexpr int kClearingThreads = 256;
+
+// Memory for common/clearing.cuh, counted in 32 bits.
+struct Words {
+  void* start;
+  long long count;
+};
 
 // How an array that broadcasts to [batch, heads, queries, keys] lies in memory. Broadcast axes have stride zero.
 struct Strides {

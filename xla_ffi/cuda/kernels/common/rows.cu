@@ -1,5 +1,6 @@
 // The passes over rows before and after the backward kernels.
 #include "common/row_stats.cuh"
+#include "ptx/overlap.cuh"
 
 namespace jaxflash::cuda {
 
@@ -9,6 +10,7 @@ extern "C" __global__ __launch_bounds__(256) void prepare_rows(const __grid_cons
                                                                int floats_per_row) {
   constexpr int kLanesPerRow = 8, kRowsAtOnce = 256 / kLanesPerRow, kRounds = kStatsPadding / kRowsAtOnce;
   constexpr int kVectors = kValueSize * sizeof(Element) / 16;
+  await_previous_kernel();
   const int tiles = p.padded_queries / kStatsPadding;
   const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * kStatsPadding;
   const int batch = blockIdx.x / p.heads / tiles;

@@ -3,6 +3,7 @@
 // A block finishes one head at a time. It walks the heads of a group, whose dK and dV it sums, or with kWantsBias some
 // of the batch entries and heads that share a plane of the bias, whose gradient it sums. Other blocks on the same
 // multiprocessor cover the wait for its loads.
+#include "common/clearing.cuh"
 #include "common/sharers.cuh"
 #include "sm80/strip_gradient.cuh"
 #include "sm80/sums.cuh"
@@ -151,6 +152,7 @@ DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward(const __grid_constant__ Params p,
                                                                                  u32 planes, u32 sharers,
                                                                                  u32* claimed) {
+  await_previous_kernel();
   const Memory memory;
   float d_bias[kTokens / 2] = {};
   if constexpr (!kWantsBias) {

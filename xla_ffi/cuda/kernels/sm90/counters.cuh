@@ -4,19 +4,12 @@
 // that another kernel holds. The blocks call the roll, and the first that needs a cut chooses it for all.
 #pragma once
 
+#include "common/clearing.cuh"
 #include "common/fragment.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/overlap.cuh"
 #include "sm90/params.h"
 
 namespace jaxflash::cuda {
-
-// Unlike a memset, this lets the next kernel start beside it.
-extern "C" __global__ __launch_bounds__(1) void clear_counters(Counters* counters) {
-  let_next_kernel_start();
-  await_previous_kernel();
-  *counters = {};
-}
 
 // The whole warp calls this.
 DEVICE int draw(int& drawn) { return uniform(lane_index() == 0 ? atomicAdd(&drawn, 1) : 0); }

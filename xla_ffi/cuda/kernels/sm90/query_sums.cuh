@@ -122,6 +122,7 @@ struct QuerySums {
 
 // Rounds the sums into dQ, one block for each 64 queries of a head.
 extern "C" __global__ __launch_bounds__(128) void finish_queries(const __grid_constant__ Params p, float* sums) {
+  await_previous_kernel();
   if constexpr (kWantsQuery) {
     const int tiles = ceil_div(p.queries, 64);
     const int head = blockIdx.x % p.heads, first = blockIdx.x / p.heads % tiles * 64,
