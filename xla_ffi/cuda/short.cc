@@ -4,6 +4,12 @@
 #include "cuda/families.h"
 
 namespace jaxflash::cuda {
+namespace {
+
+// With fewer, hundreds of blocks would lose several percent by queueing at the counters.
+constexpr int64_t kLeastDrawnRounds = 24;
+
+}  // namespace
 
 void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);
@@ -13,11 +19,12 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   if (problem.d_bias) {
     planes = problem.bias_layout.Planes(problem.heads);
     sharers = problem.batch * problem.heads / planes;
-    claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
-    Clear(launcher, "short", {claimed, planes}, {problem.d_bias, problem.bias_layout.elements});
     // Each block adds to the gradient once, so there are no more of them than run together.
     const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
     blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
+    if (problem.batch * problem.heads >= kLeastDrawnRounds * blocks)
+      claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
+    Clear(launcher, "short", {claimed, claimed ? planes : 0}, {problem.d_bias, problem.bias_layout.elements});
   }
   launcher.Launch({"short", "short_backward", /*starts_early=*/true}, blocks, launcher.Setting("shared"), p, planes,
                   sharers, claimed);

@@ -29,8 +29,9 @@ _FP8_AGREEMENT = 5e-2  # rounding the weights to e4m3 costs about half of it
 _LEAST_ROUNDS = 4
 _SAMPLE_SECONDS = 25e-3  # each sample starts an idle device and waits for it, which can take 0.5 ms
 
-# On a GPU, dispatch would hide a call that these rates put under _SHORT_SECONDS, so such calls are chained.
-_OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _SHORT_SECONDS, _CHAIN = 6e14, 3e12, 1.5e-4, 8
+# On a GPU, dispatch would hide a call that these rates put under so many seconds, so it is chained so many times.
+_OPERATIONS_PER_SECOND, _BYTES_PER_SECOND = 6e14, 3e12
+_CHAINS = {1.5e-6: 32, 1.5e-4: 8}
 
 
 @dataclass
@@ -91,8 +92,9 @@ def _chain(case: Case, passes: str) -> int:
         return 1
     computing = workload.operations(case, passes) / _OPERATIONS_PER_SECOND
     reading = workload.least_bytes(case, passes) / _BYTES_PER_SECOND
-    is_short = machine.has_gpu() and max(computing, reading) < _SHORT_SECONDS
-    return _CHAIN if is_short and case.output_size == case.head_size else 1  # an output must fit as the next query
+    if not machine.has_gpu() or case.output_size != case.head_size:  # an output must fit as the next query
+        return 1
+    return next((chain for seconds, chain in _CHAINS.items() if max(computing, reading) < seconds), 1)
 
 
 def _differences(results: dict[str, jax.Array], expected: dict[str, jax.Array]) -> dict[str, jax.Array]:

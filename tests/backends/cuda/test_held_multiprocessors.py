@@ -19,7 +19,7 @@ CALLS = {
     "band": (BAND, {"local_window_size": (127, 0)}),
     "short_call": ((16, 1024, 4, 4, 64), {"is_causal": True}),
     "bias": ((48, 384, 4, 4, 32), {"bias": True}),
-    "short_sequences": ((512, 64, 4, 4, 32), {"bias": True}),
+    "short_sequences": ((3072, 64, 4, 4, 32), {"bias": True}),
 }
 
 

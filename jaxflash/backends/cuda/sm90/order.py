@@ -31,7 +31,8 @@ _SHARES = (2, 3, 4, 6, 8, 12, 16)
 
 # What starting and finishing a tile costs, in steps of 64 columns: alone, and when its sums are shared.
 _TILE_COST = 2
-_SHARED_TILE_COST = 8
+_SHARED_TILE_COST = 6
+_SHARED_BIAS_TILE_COST = 8
 _SHARING_COST = 4  # of clearing and rounding the shared sums
 _SHOWN_BY_A_MASK = 1 / 8  # of the steps: a guess that keeps short tiles from being shared
 _LEAST_GAIN = 0.02  # beside a collective, for which a tail of its own is worth having
@@ -188,7 +189,7 @@ def bias_shares(spec: Spec, operands: Operands, keys: int) -> tuple[int, int]:
     sharers = ceil_div(local_units(spec, sizes) * sizes.group, planes)
 
     def cost(shares: int) -> float:
-        job = ceil_div(sharers, shares) + (_SHARED_TILE_COST if shares > 1 else _TILE_COST)
+        job = ceil_div(sharers, shares) + (_SHARED_BIAS_TILE_COST if shares > 1 else _TILE_COST)
         return ceil_div(tiles * shares, MULTIPROCESSORS) * job
 
     shares = min(range(1, max(1, _MOST_BIAS_SUMS // tiles) + 1), key=cost)

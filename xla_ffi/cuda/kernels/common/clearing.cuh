@@ -11,7 +11,9 @@ extern "C" __global__ __launch_bounds__(kClearingThreads) void clear(Words count
   let_next_kernel_start();
   await_previous_kernel();
   const i64 first = blockIdx.x * kClearingThreads + threadIdx.x, stride = gridDim.x * kClearingThreads;
+#pragma unroll 1
   for (i64 i = first; i < counters.count; i += stride) static_cast<u32*>(counters.start)[i] = 0;
+#pragma unroll 1
   for (i64 i = first; i < sums.count; i += stride) static_cast<u32*>(sums.start)[i] = 0;
 }
 

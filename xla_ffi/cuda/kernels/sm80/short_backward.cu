@@ -27,7 +27,7 @@ struct Memory {
 
   // Each warp's share of the gradients of the sink and the scale.
   DEVICE float2* head_sums() const { return reinterpret_cast<float2*>(dynamic_shared_memory() + kTileBytes); }
-  DEVICE u32& next_sharer() const { return *reinterpret_cast<u32*>(head_sums() + kWarps); }
+  DEVICE u32& drawn() const { return *reinterpret_cast<u32*>(head_sums() + kWarps); }
 };
 
 DEVICE int own_query(int half) { return 16 * warp_index() + fragment_row(half); }
@@ -148,7 +148,7 @@ DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int
 }
 
 // `planes` and `sharers` concern kWantsBias: the bias's planes, and how many heads of all batch entries share each.
-// After its first, a block draws those from the plane's counter in `claimed`, so one that starts late delays nothing.
+// With `claimed`, a block draws all but its first from the plane's counter, so one that starts late delays nothing.
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward(const __grid_constant__ Params p,
                                                                                  u32 planes, u32 sharers,
                                                                                  u32* claimed) {
@@ -162,11 +162,13 @@ extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward
     static_assert(!kWantsBias || !kGrouped);
     const u32 plane = blockIdx.x % planes;
 #pragma unroll 1
-    for (u32 index = blockIdx.x / planes; index < sharers; index = memory.next_sharer()) {
-      const u32 next = thread_index() == 0 ? gridDim.x / planes + atomicAdd(claimed + plane, 1) : 0;
+    for (u32 index = blockIdx.x / planes; index < sharers; index += gridDim.x / planes) {
+      const u32 drawn = claimed && thread_index() == 0 ? atomicAdd(claimed + plane, 1) : 0;
       visit_group(p, memory, sharer_of(p, plane, index), 1, d_bias);
-      if (thread_index() == 0) memory.next_sharer() = next;
+      if (!claimed) continue;
+      if (thread_index() == 0) memory.drawn() = drawn;
       __syncthreads();
+      index = memory.drawn();
     }
 
     const auto [batch, head] = sharer_of(p, plane, 0);
