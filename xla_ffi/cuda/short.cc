@@ -22,12 +22,15 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
     // Each block adds to the gradient once, so there are no more of them than run together.
     const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
     blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
-    if (problem.batch * problem.heads >= kLeastDrawnRounds * blocks)
+    if (problem.batch * problem.heads >= kLeastDrawnRounds * blocks) {
       claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
-    Clear(launcher, "short", {claimed, claimed ? planes : 0}, {problem.d_bias, problem.bias_layout.elements});
+      Clear(launcher, "short", {claimed, planes}, {problem.d_bias, problem.bias_layout.elements});
+    } else {
+      launcher.Zero(problem.d_bias, problem.bias_layout.elements * sizeof(float));
+    }
   }
-  launcher.Launch({"short", "short_backward", /*starts_early=*/true}, blocks, launcher.Setting("shared"), p, planes,
-                  sharers, claimed);
+  launcher.Launch({"short", "short_backward", /*starts_early=*/claimed != nullptr}, blocks, launcher.Setting("shared"),
+                  p, planes, sharers, claimed);
 }
 
 }  // namespace jaxflash::cuda
