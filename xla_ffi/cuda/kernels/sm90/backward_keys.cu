@@ -99,6 +99,7 @@ struct OwnKeys {
     pin(weights);
     const ColumnStat<!kCrowded ? kQueryTile / 8 : 2> deltas(step.queries.delta);
     await_products<0>(product, weights);
+    if constexpr (kConsumersAdd) __syncwarp();  // without it, ptxas 13.5 spills a weight
 
     u32 rounded_weights[kQueryTile / 4], d_dots[kQueryTile / 4];
     step.differentiate(deltas, weights, product, d_dots);
