@@ -131,8 +131,11 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         jobs = key_jobs(steps, units, section(paired), paired, tail)
         return makespan.drawn(jobs, blocks) + _SHARING_COST * (tail.shared_jobs > 0)
 
+    def job_count(paired: bool) -> int:
+        return units * ceil_div(len(steps), 1 + paired)
+
     def best_tail(paired: bool, blocks: int = MULTIPROCESSORS) -> Tail:
-        jobs = units * ceil_div(len(steps), 1 + paired)
+        jobs = job_count(paired)
         # Sorting puts the short jobs last, so where lengths depend on the data all jobs are shared or none is.
         wholes = {0} if is_irregular else {jobs // blocks * blocks} - {jobs}
         if can_pair and jobs <= _MOST_CUT_ROUNDS * MULTIPROCESSORS:
@@ -151,20 +154,20 @@ def key_major(spec: Spec, operands: Operands, traits: Traits, tiles: KeyTiles) -
         return span(paired, best_tail(paired)) * slowing
 
     def tail_beside_a_collective(paired: bool, usual: Tail, blocks: int) -> Tail:
-        own, jobs = best_tail(paired, blocks), units * ceil_div(len(steps), 1 + paired)
-        # The blocks are counted after their first jobs, and the tail decides the order of the sums.
-        if spec.reproducible or jobs - own.shared_jobs < MULTIPROCESSORS:
-            return usual
         # A free card too clears and visits the sums of every tail.
         is_cheap = usual.shared_jobs or _LEAST_GAIN * span(paired, usual) * traits.size / 128 > _SHARING_COST
-        return (
-            own if is_cheap and span(paired, own, blocks) < (1 - _LEAST_GAIN) * span(paired, usual, blocks) else usual
-        )
+        if spec.reproducible or not is_cheap:  # the tail decides the order of the sums
+            return usual
+        own = best_tail(paired, blocks)
+        if job_count(paired) - own.shared_jobs < MULTIPROCESSORS:  # the blocks are counted after their first jobs
+            return usual
+        return own if span(paired, own, blocks) < (1 - _LEAST_GAIN) * span(paired, usual, blocks) else usual
 
     paired, tails = can_pair, (Tail(),) * len(FREE_BY_CUT)
     if units * len(steps) < (1 + can_pair) * _MOST_SHARED_ROUNDS * MULTIPROCESSORS:
         paired = min(sorted({False, can_pair}), key=cost)
-        tails = tuple(tail_beside_a_collective(paired, best_tail(paired), blocks) for blocks in FREE_BY_CUT)
+        usual = best_tail(paired)
+        tails = tuple(tail_beside_a_collective(paired, usual, blocks) for blocks in FREE_BY_CUT)
     # Tiles that are not on the same queries are a few apart, which is a few steps only within one head.
     slides = spec.left is not None and spec.right is not None and spec.left + spec.right < 0.75 * sizes.queries
     # A long job that is drawn late leaves the card idle, unless there are many rounds.

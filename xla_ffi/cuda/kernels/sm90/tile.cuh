@@ -141,12 +141,14 @@ DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const A& a, int
     wgmma<1, 0, 0>(result, descriptor(left, A::columns_at(step)), descriptor(right, B::columns_at(step)));
 }
 
-template <bool kAdd = false, typename B>
-DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const u32 (&a)[B::kColumns / 4], const B& b) {
+// The same over the first columns of b: as many as `a` holds.
+template <bool kAdd = false, int kPairs, typename B>
+DEVICE void multiply_by_transpose(float (&result)[B::kRows / 2], const u32 (&a)[kPairs], const B& b) {
+  static_assert(4 * kPairs <= B::kColumns);
   const u32 right = b.described();
   wgmma<kAdd, 0>(result, a, descriptor(right, 0));
 #pragma unroll
-  for (int step = 1; step < B::kColumns / 16; ++step)
+  for (int step = 1; step < kPairs / 4; ++step)
     wgmma<1, 0>(result, a + 4 * step, descriptor(right, B::columns_at(step)));
 }
 
@@ -214,10 +216,7 @@ struct Stationary {
   DEVICE void times_transpose(float (&result)[B::kRows / 2], const B& b) const {
     if constexpr (kInRegisters) {
       const u32 left = tile.described(first_row), right = b.described();
-      wgmma<kAdd, 0>(result, pairs, descriptor(right, 0));
-#pragma unroll
-      for (int step = 1; step < kHeldColumns / 16; ++step)
-        wgmma<1, 0>(result, pairs + 4 * step, descriptor(right, B::columns_at(step)));
+      multiply_by_transpose<kAdd>(result, pairs, b);
 #pragma unroll
       for (int step = kHeldColumns / 16; step < T::kColumns / 16; ++step)
         wgmma<1, 0, 0>(result, descriptor(left, T::columns_at(step)), descriptor(right, B::columns_at(step)));
