@@ -15,7 +15,7 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);
   int64_t blocks = problem.batch * problem.kv_heads;
   unsigned planes = 1, sharers = 1;
-  unsigned* claimed = nullptr;
+  unsigned* counters = nullptr;
   if (problem.d_bias) {
     planes = problem.bias_layout.Planes(problem.heads);
     sharers = problem.batch * problem.heads / planes;
@@ -23,14 +23,14 @@ void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
     const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
     blocks = planes * std::clamp<int64_t>(wave / planes, 1, sharers);
     if (problem.batch * problem.heads >= kLeastDrawnRounds * blocks) {
-      claimed = launcher.Scratch<unsigned>(problem, "claimed", planes);
-      Clear(launcher, "short", {claimed, planes}, {problem.d_bias, problem.bias_layout.elements});
+      counters = launcher.Scratch<unsigned>(problem, "counters", planes);
+      Clear(launcher, "short", {counters, planes}, {problem.d_bias, problem.bias_layout.elements});
     } else {
       launcher.Zero(problem.d_bias, problem.bias_layout.elements * sizeof(float));
     }
   }
-  launcher.Launch({"short", "short_backward", /*starts_early=*/claimed != nullptr}, blocks, launcher.Setting("shared"),
-                  p, planes, sharers, claimed);
+  launcher.Launch({"short", "short_backward", /*starts_early=*/counters != nullptr}, blocks, launcher.Setting("shared"),
+                  p, planes, sharers, counters);
 }
 
 }  // namespace jaxflash::cuda

@@ -44,7 +44,7 @@ def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) 
     launch.programs["short"] = Program.of("sm80/short_backward.cu", architecture, constants)
     launch.settings |= {"shared": shared_bytes, "resident": resident}
     if wanted.bias:
-        launch.scratch["claimed"] = 4
+        launch.scratch["counters"] = 4
     return launch
 
 

@@ -148,10 +148,10 @@ DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int
 }
 
 // `planes` and `sharers` concern kWantsBias: the bias's planes, and how many heads of all batch entries share each.
-// With `claimed`, a block draws all but its first from the plane's counter, so one that starts late delays nothing.
+// With `counters`, one for each plane, a block draws all but its first, so one that starts late delays nothing.
 extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward(const __grid_constant__ Params p,
                                                                                  u32 planes, u32 sharers,
-                                                                                 u32* claimed) {
+                                                                                 u32* counters) {
   await_previous_kernel();
   const Memory memory;
   float d_bias[kTokens / 2] = {};
@@ -163,9 +163,9 @@ extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward
     const u32 plane = blockIdx.x % planes;
 #pragma unroll 1
     for (u32 index = blockIdx.x / planes; index < sharers; index += gridDim.x / planes) {
-      const u32 drawn = claimed && thread_index() == 0 ? atomicAdd(claimed + plane, 1) : 0;
+      const u32 drawn = counters && thread_index() == 0 ? atomicAdd(counters + plane, 1) : 0;
       visit_group(p, memory, sharer_of(p, plane, index), 1, d_bias);
-      if (!claimed) continue;
+      if (!counters) continue;
       if (thread_index() == 0) memory.drawn() = drawn;
       __syncthreads();
       index = memory.drawn();
