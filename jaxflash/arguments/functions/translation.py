@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxflash.arguments.functions.rearranging import REARRANGEMENTS
 from jaxflash.core.expressions.format import MAX_OPERATIONS, Type
 from jaxflash.core.expressions.nodes import INT_MAX, INT_MIN, Node, apply, constant, select
 
@@ -82,8 +83,9 @@ _DIVISIONS = ("div", "rem", "floor_divide", "remainder")
 _BY_DTYPE = ("min", "max", "clamp", "sign", "round", "integer_pow", "select_n", "convert_element_type")
 ELEMENTWISE = frozenset((*_SCALAR, *_COMPARISONS, *_SHIFTS, *_DIVISIONS, *_BY_DTYPE))
 _REDUCTIONS = {f"reduce_{name}": name for name in ("and", "or", "min", "max")} | {"reduce_sum": "add"}
+_OF_NOTHING = {"reduce_sum": 0, "reduce_or": 0, "reduce_and": -1}
 _CALLS = ("jit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
-KNOWN = ELEMENTWISE | {*_REDUCTIONS, *_CALLS, "squeeze", "reshape", "broadcast_in_dim", "concatenate", "stack", "slice"}
+KNOWN = ELEMENTWISE | {*_REDUCTIONS, *_CALLS, *REARRANGEMENTS, "argmax"}
 
 
 def type_of(dtype: Any) -> Type:
@@ -151,9 +153,15 @@ def translate(equation: JaxprEqn, operands: Sequence[Nodes]) -> list[Nodes]:
     name, params = name_of(equation), equation.params
     if name not in KNOWN:
         raise Untranslatable(name)
-    result: Any = equation.outvars[0].aval
+    results: list[Any] = [var.aval for var in equation.outvars]
+    for result in results:
+        check_size(result.shape)
+    if name in REARRANGEMENTS:
+        moved = REARRANGEMENTS[name](*operands, **params)
+        parts = moved if equation.primitive.multiple_results else [moved]
+        return [nodes_of(part, result.shape) for part, result in zip(parts, results, strict=True)]
+    (result,) = results
     dtypes = [var.aval.dtype for var in equation.invars]  # type: ignore[attr-defined]
-    check_size(result.shape)
 
     def scalar(name: str, *nodes: Node) -> Node:
         return _wrapped(_scalar(name, params, dtypes[-1], result.dtype, nodes), result.dtype)
@@ -161,28 +169,23 @@ def translate(equation: JaxprEqn, operands: Sequence[Nodes]) -> list[Nodes]:
     nodes: Any
     if name in ELEMENTWISE:
         nodes = np.frompyfunc(functools.partial(scalar, name), len(operands), 1)(*operands)
+    elif name in _OF_NOTHING and not operands[0].size:
+        nodes = constants(np.full(result.shape, _OF_NOTHING[name]), result.dtype)
     elif name in _REDUCTIONS and operands[0].size:
         reduction: Any = np.frompyfunc(functools.partial(scalar, _REDUCTIONS[name]), 2, 1)
         nodes = functools.reduce(lambda x, axis: reduction.reduce(x, axis), sorted(params["axes"])[::-1], operands[0])
+    elif name == "argmax" and dtypes[0] == np.bool_:  # as in jnp.select
+        nodes = np.apply_along_axis(_first_true, params["axes"][0], operands[0])
     else:
-        nodes = _rearranged(name, params, operands, result.shape)
+        raise Untranslatable(name)
     return [nodes_of(nodes, result.shape)]
 
 
-def _rearranged(name: str, params: Any, operands: Sequence[Nodes], shape: Sequence[int]) -> Nodes:
-    if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
-        return operands[0]
-    if name == "broadcast_in_dim":
-        sizes = dict(zip(params["broadcast_dimensions"], operands[0].shape, strict=True))
-        return np.broadcast_to(operands[0].reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
-    if name == "concatenate":
-        return np.concatenate(operands, params["dimension"])
-    if name == "stack":
-        return np.stack(operands, params["axis"])
-    if name == "slice":
-        strides = params["strides"] or [1] * len(shape)
-        return operands[0][tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
-    raise Untranslatable(name)
+def _first_true(conditions: Nodes) -> Nodes:
+    first = constant(0, "int")
+    for place in reversed(range(len(conditions))):
+        first = select(conditions[place], place, first)
+    return nodes_of(first)
 
 
 def _scalar(name: str, params: Any, dtype: Any, result_dtype: Any, operands: Sequence[Node]) -> Node:
