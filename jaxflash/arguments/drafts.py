@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments import canonical, parsing
-from jaxflash.arguments.options import Options
+from jaxflash.arguments import canonical, functions, parsing
 from jaxflash.core import checks
 from jaxflash.core.spec import MAX_TOKENS, Operands, Spec
 
@@ -47,16 +46,10 @@ def positions(draft: Draft) -> jax.Array:
     return jnp.clip(canonical.int32(draft.positions), -MAX_TOKENS, MAX_TOKENS)
 
 
-def with_key_positions(options: Options, draft: Draft, starts: jax.Array, offsets: jax.Array) -> Options:
-    """Makes the two functions see each new token's position as a key, in place of where it lies in the cache."""
-    moved, first_offsets = positions(draft), offsets.at[starts].get(mode="clip")
-
-    def of_positions(function: Any) -> Any:
-        def wrapped(*arguments: Any) -> Any:
-            *first, batch, head, query, key = arguments
-            token = key - first_offsets[batch]
-            return function(*first, batch, head, query, jnp.where(token < starts[batch], key, moved[token]))
-
-        return function and wrapped
-
-    return options._replace(score_mod=of_positions(options.score_mod), mask_mod=of_positions(options.mask_mod))
+def with_positions(frame: functions.Frame, draft: Draft, starts: jax.Array) -> functions.Frame:
+    """Makes the two functions see each new token's position, in place of where it lies in the cache."""
+    if draft.positions is None:
+        return frame
+    moved, first_rows = positions(draft)[None], starts.at[frame.query_sequences].get(mode="clip")
+    new_keys = functions.NewKeys(jnp.asarray(frame.query_shift), first_rows, moved)
+    return frame._replace(query_shift=moved - jnp.arange(frame.queries, dtype=jnp.int32)[None], new_keys=new_keys)

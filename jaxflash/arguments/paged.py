@@ -135,12 +135,10 @@ def ragged(static: Options, kept: Storage, arrays: Arrays, where: Paging, draft:
     )
     if static.has_functions:
         tokens, heads, _ = arrays.query.shape
-        shifts, ids = batch.offsets, jnp.clip(batch.ids, 0, max(len(batch.starts) - 2, 0))
-        if draft.positions is not None and tokens and keys:
-            shifts = drafts.positions(draft) - jnp.arange(tokens, dtype=jnp.int32)
-            static = drafts.with_key_positions(static, draft, batch.starts, batch.offsets)
-        frame = functions.Frame((1,), heads, tokens, keys, shifts[None], query_sequences=ids[None])
-        spec, operands = functions.attach(static, spec, operands, frame)
+        count = max(len(batch.starts) - 1, 1)
+        ids = jnp.clip(batch.ids, 0, count - 1)[None]
+        frame = functions.Frame((1,), heads, tokens, keys, batch.offsets[None], query_sequences=ids, sequences=count)
+        spec, operands = functions.attach(static, spec, operands, drafts.with_positions(frame, draft, batch.starts))
     return _forward_only("ragged_paged_attention", spec, operands)
 
 

@@ -45,10 +45,11 @@ def packed(
     if not options.has_functions:
         return spec, call
     query_shifts = -query_bounds[:-1] + (jnp.diff(key_bounds - query_bounds) if options.bottom_right else 0)
-    sequences = [jnp.clip(ids, 0, max(query_bounds.size - 2, 0))[None] for ids in (query_ids, key_ids)]
+    count = max(query_bounds.size - 1, 1)
+    sequences = [jnp.clip(ids, 0, count - 1)[None] for ids in (query_ids, key_ids)]
     shifts = [jnp.append(shift, 0)[ids] for shift, ids in zip((query_shifts, -key_bounds[:-1]), sequences, strict=True)]
     frame = functions.Frame(
-        (1,), arrays.query.shape[1], queries, keys, shifts[0], shifts[1], sequences[0], sequences[1]
+        (1,), arrays.query.shape[1], queries, keys, shifts[0], shifts[1], sequences[0], sequences[1], count
     )
     return functions.attach(options, spec, call, frame)
 

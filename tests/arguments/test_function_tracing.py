@@ -31,6 +31,7 @@ def spec_of(**options):
         ("score_mod", lambda s, b, h, q, k: jax.lax.lgamma(s), "lgamma"),
         ("score_mod", lambda s, b, h, q, k: jax.lax.cond(q < k, lambda: s, lambda: -s), "cond"),
         ("score_mod", lambda s, b, h, q, k: jax.lax.while_loop(lambda x: x < 1, lambda x: x + 1, s), "while"),
+        ("mask_mod", lambda b, h, q, k: jnp.sort(jnp.stack([q, k]))[0] > 0, "sort"),
         ("mask_mod", lambda b, h, q, k: jnp.asarray(TABLE)[q * k].sum() > 0, "dynamic_slice of more than one"),
     ],
 )
@@ -68,7 +69,7 @@ def test_the_limits_on_size():
     with pytest.raises(ValueError, match=f"score_mod may take at most {MAX_OPERATIONS} operations"):
         trace(score_mod=long)
     tables = [jnp.asarray(TABLE[:, 0] + number) for number in range(MAX_TAIL + 1)]
-    with pytest.raises(ValueError, match=f"at most {MAX_TAIL} arrays"):
+    with pytest.raises(ValueError, match=f"at most {MAX_TAIL} arrays.* {MAX_TAIL + 1} of them are floats"):
         trace(score_mod=lambda s, b, h, q, k: sum(s * table[k] for table in tables))
 
 

@@ -72,6 +72,22 @@ def _spans(n):
     return lambda ids: {"mask_mod": masks.bidirectional_spans(ids), "local_window_size": n // 2}, [ids]
 
 
+def _more_arrays_than_a_kernel_takes(n):
+    """So they are joined, and an index that strays from one must not read the next."""
+
+    def make(table, *marks):
+        def score_mod(s, b, h, q, k):
+            return s + table[h, marks[0][0, k] + 1] + table[0, q % 5] * marks[1][b, k - q]
+
+        def mask_mod(b, h, q, k):
+            stray = (one[0].at[q + k - n // 2].get(mode="clip", wrap_negative_indices=False) for one in marks)
+            return masks.bidirectional_spans(marks[0])(b, h, q, k) & (sum(stray) != 3) | (k == marks[2][h % 2, 0] + 1)
+
+        return {"score_mod": score_mod, "mask_mod": mask_mod}
+
+    return make, [normal(3, 4, 5), *np.sort(np.random.default_rng(0).integers(-1, 3, (3, 2, n), np.int32))]
+
+
 def _with_every_option(n):
     rng = np.random.default_rng(0)
     options = {
@@ -113,6 +129,8 @@ def _case(case, dtype, size, *marks):
         _case(_chosen_blocks, BF16, 64, pytest.mark.memcheck),
         _case(_chosen_blocks, np.float32, 32, slow),
         _case(_spans, FP16, 256, slow),
+        _case(_more_arrays_than_a_kernel_takes, BF16, 64),
+        _case(_more_arrays_than_a_kernel_takes, np.float32, 32, slow),
         _case(_with_every_option, np.float32, 32),
         _case(_with_every_option, BF16, 64, slow),
     ],

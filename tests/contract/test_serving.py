@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from contract.calls import BF16, FP16, FP32, Call, dense
 from contract.checking import Expected
 from contract.running import run
 from contract.steps import E4M3, E5M2, INT8, step
+from jaxflash import masks
 
 # New tokens and length: decodes, chunks and whole prompts in any order, and sequences with no new token or no key.
 MIXED = [(1, 200), (0, 30), (70, 150), (1, 1), (0, 0), (3, 67), (33, 33), (1, 129)]
@@ -19,6 +21,14 @@ DRAFTS = [(6, 70), (1, 40), (20, 90), (8, 132), (5, 5)]
 FUNCTIONS = {
     "score_mod": lambda score, batch, head, query, key: score + 0.1 * ((query + 2 * key + batch + head) % 7),
     "mask_mod": lambda batch, head, query, key: (key // 64 != batch % 3) & (key != query - 1),
+}
+# A kernel cannot search, and the two masks read more arrays than it takes.
+SPANS = np.int32([-1] * 40 + [0] * 27 + [-1] * 10 + [1] * 50 + [2] * 5)
+HOISTED = {
+    "score_mod": lambda score, batch, head, query, key: (
+        score + 0.5 * (jnp.searchsorted(jnp.arange(0, 140, 2), key) % 3)
+    ),
+    "mask_mod": masks.all_of(masks.global_window(SPANS == 0, 3), masks.bidirectional_spans(SPANS)),
 }
 CASES = {
     "mixed": dict(sequences=MIXED, return_residual=True),
@@ -42,12 +52,22 @@ CASES = {
     "draft-positions": dict(sequences=DRAFTS, draft_width=8, local_window_size=2, alibi_slopes=True),
     "draft-wide": dict(sequences=[(70, 100), (90, 130)], draft_width=80, local_window_size=40),
     **{f"draft-{name}": dict(sequences=DRAFTS, draft_width=8, **{name: one}) for name, one in FUNCTIONS.items()},
+    "draft-hoisted": dict(sequences=DRAFTS, draft_width=8, **HOISTED),
     "latent-small": dict(sequences=MIXED, heads=(4, 1), d=96, value_size=64, layers=2),
     "latent": dict(sequences=[(1, 200), (5, 70), (1, 1)], heads=(16, 1), d=576, value_size=512, page_size=64),
     "latent-e4m3": dict(sequences=[(2, 90)], heads=(16, 1), d=576, value_size=512, cache=E4M3, scales="token"),
 }
 ESSENTIAL = ("int8-interleaved", "draft-positions")
-INTERPRETED = (*ESSENTIAL, "stacked", "functions", "e5m2", "draft-wide", "more-tokens-than-keys", "latent-small")
+INTERPRETED = (
+    *ESSENTIAL,
+    "stacked",
+    "functions",
+    "e5m2",
+    "draft-wide",
+    "draft-hoisted",
+    "more-tokens-than-keys",
+    "latent-small",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -25,8 +25,21 @@ def make(of_diagonal, of_key, number):
     return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: (k < 2 + b + h) | (q // 5 >= k // 5)}
 
 
+def make_crowded(of_diagonal, of_key, number):
+    """With more arrays than a kernel takes, which are joined."""
+
+    def mask_mod(b, h, q, k):
+        return sum(of_key[b][k] * of_key[b, q] + of_diagonal[h][k // 3] > limit for limit in (-1, 0, 1)) != 2
+
+    return make(of_diagonal, of_key, number) | {"mask_mod": mask_mod}
+
+
+both_makes = pytest.mark.parametrize("make", [make, pytest.param(make_crowded, marks=pytest.mark.slow)])
+
+
+@both_makes
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
-def test_indices_are_global_on_a_mesh(kind):
+def test_indices_are_global_on_a_mesh(kind, make):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu")[:4])
     expected = results(plain, make, ARRAYS, TABLES)
     with jax.set_mesh(mesh):
@@ -44,7 +57,8 @@ def test_indices_are_global_on_a_mesh(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
 @pytest.mark.parametrize("reproducible", [False, True])
-def test_lookups_follow_offsets_that_are_split(kind, reproducible):
+@both_makes
+def test_lookups_follow_offsets_that_are_split(kind, reproducible, make):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu")[:4])
 
     def with_offsets(offsets, *tables):
@@ -62,7 +76,8 @@ def test_lookups_follow_offsets_that_are_split(kind, reproducible):
 
 
 @pytest.mark.slow
-def test_batch_and_head_are_local_inside_shard_map():
+@both_makes
+def test_batch_and_head_are_local_inside_shard_map(make):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
 
     def mapped(*arrays, **options):
@@ -76,7 +91,8 @@ def test_batch_and_head_are_local_inside_shard_map():
 
 
 @pytest.mark.parametrize("layout", [pytest.param("contiguous", marks=pytest.mark.slow), "zigzag"])
-def test_positions_count_in_the_whole_ring(layout):
+@both_makes
+def test_positions_count_in_the_whole_ring(layout, make):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:3], ("ring",))
 
     def shard(*arrays, **options):

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments.functions import graph
-from jaxflash.arguments.functions.hoisting import Frame
+from jaxflash.arguments.functions import graph, hoisting, indexing, joining
+from jaxflash.arguments.functions.hoisting import Frame, NewKeys
 from jaxflash.arguments.functions.lowering import Captured, Lowering
 from jaxflash.arguments.options import Options
 from jaxflash.core.expressions import MaskMod, ScoreMod, intervals, nodes
 from jaxflash.core.spec import MAX_TAIL, Operands, Spec, wide_dtype
 
-__all__ = ["Frame", "attach", "jit_without_functions", "with_origin"]
+__all__ = ["Frame", "NewKeys", "attach", "jit_without_functions", "with_origin"]
 
 
 def jit_without_functions(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -47,12 +47,14 @@ def attach(options: Options, spec: Spec, operands: Operands, frame: Frame) -> tu
         return spec, operands
     dtype = wide_dtype(operands.query.dtype)
     graphs = {
-        name: graph.trace(name, function, dtype)
+        name: indexing.without_rows(graph.trace(name, function, dtype), frame)
         for name, function in (("score_mod", options.score_mod), ("mask_mod", options.mask_mod))
         if function is not None
     }
     if 0 in (*frame.batch, frame.queries, frame.keys):
         return spec, operands
+    for name, result in graphs.items():
+        hoisting.warn_if_quadratic(name, result, frame)
     captured = Captured(frame, dtype, spec.reproducible)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         lowered = {name: Lowering(name, result, captured) for name, result in graphs.items()}
@@ -62,14 +64,16 @@ def attach(options: Options, spec: Spec, operands: Operands, frame: Frame) -> tu
             mask = lowered["mask_mod"].node
             bounds = intervals.tile_bounds(mask, captured.summarise)
             spec = dataclasses.replace(spec, mask_mod=MaskMod(nodes.flatten([mask]), nodes.flatten(bounds)))
-    if len(captured.arrays) > MAX_TAIL:
+    moving = set(spec.score_mod.arrays if spec.score_mod else ())
+    arrays = [x if number in moving else jax.lax.stop_gradient(x) for number, x in enumerate(captured.arrays)]
+    if len(arrays) > MAX_TAIL:
+        spec, arrays = joining.joined(spec, arrays, apart=moving | ({0} if frame.has_blocks else set()))
+    if len(arrays) > MAX_TAIL:
         raise ValueError(
-            f"score_mod and mask_mod may bring at most {MAX_TAIL} arrays into the kernel, but bring "
-            f"{len(captured.arrays)}. Each value of one token or head counts, and in mask_mod may count three times."
+            f"score_mod and mask_mod may bring at most {MAX_TAIL} arrays into the kernel, but bring {len(arrays)}. "
+            f"{len(moving)} of them are floats that score_mod reads, which stay apart for their gradients."
         )
-    moving = spec.score_mod.arrays if spec.score_mod else ()
-    arrays = tuple(x if number in moving else jax.lax.stop_gradient(x) for number, x in enumerate(captured.arrays))
-    return spec, operands._replace(captured=arrays)
+    return spec, operands._replace(captured=tuple(arrays))
 
 
 def with_origin(operands: Operands, first_query: Any, first_key: Any) -> Operands:

@@ -114,6 +114,16 @@ def derived(name: str, shape: Sequence[int], dtype: Any, operands: Sequence[Valu
     )
 
 
+def literal(number: np.generic) -> Value:
+    return _source(number, jax.typeof(number), True)
+
+
+def of_each_sequence(value: Value, sequences: int) -> Value:
+    """A value of the batch entry, stacked for all the sequences of a packed call. That value is its `source`."""
+    shape, depends = (sequences, *value.shape), value.depends - {"batch"}
+    return Value(shape, value.dtype, "sequences", depends, source=value, has_parameters=value.has_parameters)
+
+
 def places_read(lookup: Value) -> Value:
     """The same lookup in a new argument, a table of int32. It gives -1 for an index that reads nothing."""
     table, *starts = lookup.operands
@@ -141,7 +151,9 @@ def _source(array: Any, aval: Any, may_be_literal: bool) -> Value:
     return Value(aval.shape, aval.dtype, name, source=array, slopes=(0, 0), has_parameters=has_parameters)
 
 
-def _inline(jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Value]) -> list[Value]:
+def _inline(
+    jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Value], caller: JaxprEqn | None = None
+) -> list[Value]:
     """The results of a jaxpr, with the calls in it opened, but for those that have derivatives of their own."""
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     known |= {var: _source(const, var.aval, False) for var, const in zip(jaxpr.constvars, consts, strict=True)}
@@ -150,10 +162,12 @@ def _inline(jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Value]) -> li
         return _source(var.val, var.aval, True) if isinstance(var, Literal) else known[var]
 
     for equation in jaxpr.eqns:
+        if caller and not summarize(equation.source_info):  # inside jnp, no line is the user's
+            equation = equation.replace(source_info=caller.source_info)
         name, body = translation.name_of(equation), translation.body_of(equation)
         operands = [read(var) for var in equation.invars]
         if body and not name.startswith("custom_"):
-            known |= zip(equation.outvars, _inline(*body, operands), strict=True)
+            known |= zip(equation.outvars, _inline(*body, operands, equation), strict=True)
             continue
         for result, var in enumerate(equation.outvars):
             function = functools.partial(_result, equation, result)

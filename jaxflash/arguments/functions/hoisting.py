@@ -12,10 +12,20 @@ from jaxflash.arguments.functions import graph, translation
 from jaxflash.arguments.functions.graph import ARGUMENTS, INDICES, LOOKUPS, TOKENS, Value
 from jaxflash.core.expressions import lookups
 from jaxflash.core.expressions.nodes import INT_MAX, in_order
+from jaxflash.core.warning import warn_caller
 
 # Their derivatives are never NaN.
 _LINEAR = ("add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "reshape", "concatenate")
 _LINEAR_TOO = (*LOOKUPS, "slice", "squeeze", "reduce_sum")
+_LONG_ROW = 1024
+
+
+class NewKeys(NamedTuple):
+    """Where the keys that a ragged step adds have positions of their own. Each is int32 `[1, queries]`."""
+
+    columns: jax.Array  # what a token's column is more than its row
+    first_rows: jax.Array  # of each token's sequence
+    positions: jax.Array
 
 
 class Frame(NamedTuple):
@@ -31,6 +41,9 @@ class Frame(NamedTuple):
     # Where sequences are packed: each token's sequence `[1, tokens]`, which stands for `batch`. Keys need none.
     query_sequences: jax.Array | None = None
     key_sequences: jax.Array | None = None
+    sequences: int = 0  # how many are packed
+    # With these, what is computed for each key has an entry for each column, and then one for each new token.
+    new_keys: NewKeys | None = None
     # Whether the call will be run in blocks, as in a ring. The first captured array is then `[*1, 1, 2]`, and must
     # be set to each block's first row and column.
     has_blocks: bool = False
@@ -48,7 +61,7 @@ class Frame(NamedTuple):
     def side(self, value: Value) -> str | None:
         """What a value is computed for each of: "query", "key", "diagonal" or "head". None if it cannot be hoisted."""
         tokens = value.depends & TOKENS
-        if "score" in value.depends or len(tokens) > 1:
+        if "score" in value.depends or len(tokens) > 1 or ("diagonal" in tokens and self.new_keys):
             return None
         side = next(iter(tokens), "head")
         if self.query_sequences is None or "batch" not in value.depends:
@@ -59,7 +72,23 @@ class Frame(NamedTuple):
 
     def count(self, side: str) -> int:
         diagonals = self.queries + self.keys - 1 if self.is_regular else 2 * self.longest
-        return max(1, {"query": self.queries, "key": self.keys, "diagonal": diagonals, "head": 1}[side])
+        keys = self.keys + (self.queries if self.new_keys else 0)
+        return max(1, {"query": self.queries, "key": keys, "diagonal": diagonals, "head": 1}[side])
+
+
+def warn_if_quadratic(name: str, result: Value, frame: Frame) -> None:
+    """Warns of a long array for each token, unless the function closes over about as much anyway."""
+    values = in_order([result])
+    given = max((math.prod(one.shape) for one in values if one.name == "array"), default=0)
+    for one in values:
+        side, size = frame.side(one), math.prod(one.shape)
+        if side and side != "head" and size >= _LONG_ROW and frame.count(side) * size > max(2 * given, _LONG_ROW**2):
+            warn_caller(
+                f"{name} makes an array of shape {one.shape} for each token{one.place}. If that array grows with the "
+                "sequence, time and memory are quadratic. Compute it beforehand, and look up single elements.",
+                UserWarning,
+            )
+            return
 
 
 def compute(value: Value, frame: Frame, reproducible: bool = False) -> jax.Array:
@@ -71,6 +100,9 @@ def compute(value: Value, frame: Frame, reproducible: bool = False) -> jax.Array
     zero = jnp.zeros((1,) * (len(frame.batch) + 2), jnp.int32)
     given = {ARGUMENTS[name]: indices[name] if name in needed else zero for name in INDICES}
     for one in in_order([value]):
+        if one.name == "sequences":
+            unpacked = Frame((frame.sequences,), frame.heads, 1, 1, sequences=frame.sequences)
+            given[one] = jnp.moveaxis(compute(one.source, unpacked, reproducible), 0, 2)[None]
         is_one_slice = one.name == "dynamic_slice" and not one.depends
         if reproducible and one.has_parameters and one.name in LOOKUPS and not is_one_slice:
             given[one] = _look_up_in_order(one, given, zero.ndim)
@@ -116,7 +148,9 @@ def _indices(frame: Frame, side: str) -> dict[str, jax.Array]:
     sequences = frame.key_sequences if side == "key" else frame.query_sequences
     if sequences is not None:
         indices["batch"] = spread(sequences)
-    if side in ("query", "key"):
+    if side == "key" and frame.new_keys:
+        indices[side] = jnp.concatenate([tokens[..., : frame.keys], spread(frame.new_keys.positions)], -1)
+    elif side in ("query", "key"):
         indices[side] = tokens + spread(frame.query_shift if side == "query" else frame.key_shift)
     elif frame.is_regular:  # on a diagonal the query is 0
         indices["key"] = tokens - (frame.queries - 1) + spread(frame.key_shift) - spread(frame.query_shift)

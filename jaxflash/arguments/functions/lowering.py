@@ -66,10 +66,23 @@ class Captured:
 
     @functools.cached_property
     def key(self) -> Node:
-        return self._position(self.column, self.frame.key_shift)
+        if not self.frame.new_keys:
+            return self._position(self.column, self.frame.key_shift)
+        is_old, token = self._new_key
+        return select(is_old, self.column, self._of_token(self.frame.new_keys.positions, token))
+
+    @functools.cached_property
+    def _new_key(self) -> tuple[Node, Node]:
+        """Whether a pair's key is older than this step, and if not, the row of its token."""
+        assert self.frame.new_keys
+        token = self.column - self._of_token(self.frame.new_keys.columns, self.row)
+        return token < self._of_token(self.frame.new_keys.first_rows, self.row), token
 
     def index(self, side: str) -> Node:
         """Where a pair's entry is in what `hoisting.compute` gives."""
+        if side == "key" and self.frame.new_keys:
+            is_old, token = self._new_key
+            return select(is_old, self.column, token + self.frame.keys)
         if side != "diagonal":
             return {"query": self.row, "key": self.column, "head": nodes.constant(0, "int")}[side]
         if self.frame.is_regular:
@@ -77,10 +90,11 @@ class Captured:
         return self.key - self.query + self.frame.longest
 
     def _position(self, index: Node, shift: int | jax.Array) -> Node:
-        if isinstance(shift, int):
-            return index + shift
-        array = self.add(shift[..., None, :])
-        return index + nodes.lookup(array, "int", [(shift.shape[-1], index)], (-MAX_OFFSET, MAX_OFFSET))
+        return index + (shift if isinstance(shift, int) else self._of_token(shift, index))
+
+    def _of_token(self, offsets: jax.Array, token: Node) -> Node:
+        array = self.add(offsets[..., None, :])
+        return nodes.lookup(array, "int", [(offsets.shape[-1], token)], (-MAX_OFFSET, MAX_OFFSET))
 
 
 class Lowering:
