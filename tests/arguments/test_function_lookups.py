@@ -1,14 +1,13 @@
 """However a function spells its lookups, it reads the same elements, in linear memory, in every kind of call."""
 
 import functools
-import itertools
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contract.functions import check, inputs, normal, plain
+from contract.functions import check, inputs, normal, packed_calls
 
 import jaxflash
 from jaxflash import masks, scores
@@ -28,11 +27,6 @@ SPELLINGS = {
 }
 
 
-def one_by_one(query, key, value, **options):
-    parts = ([x[None, start:end] for x in (query, key, value)] for start, end in itertools.pairwise(BOUNDS))
-    return jnp.concatenate([plain(*part, **options, first_batch=number)[0] for number, part in enumerate(parts)])
-
-
 @pytest.mark.parametrize("name", SPELLINGS)
 @pytest.mark.parametrize("is_packed, reproducible", [(False, False), (True, False), (True, True)])
 def test_values_and_gradients(name, is_packed, reproducible):
@@ -40,10 +34,8 @@ def test_values_and_gradients(name, is_packed, reproducible):
         return {"score_mod": lambda s, *pair: s + 0.3 * SPELLINGS[name](table, *pair)}
 
     if is_packed:
-        attend = functools.partial(
-            jaxflash.attention_varlen, cu_seqlens_q=BOUNDS, cu_seqlens_k=BOUNDS, reproducible=reproducible
-        )
-        check("cpu", make, inputs(24, 24, (), size=8), normal(3, 3, 4, 24), attend=attend, oracle=one_by_one)
+        calls = packed_calls(BOUNDS, BOUNDS, reproducible=reproducible)
+        check("cpu", make, inputs(24, 24, (), size=8), normal(3, 3, 4, 24), **calls)
     else:
         check("cpu", make, inputs(24, 24, size=8), normal(3, 3, 4, 24))
 

@@ -61,6 +61,22 @@ def plain(query, key, value, score_mod=None, mask_mod=None, *, first_batch=0, **
     return jnp.einsum("bnts,bsnd->btnd", weights, value, precision="highest")
 
 
+def packed_calls(query_bounds, key_bounds, align="top_left", **fixed):
+    """The `attend` and `oracle` of `check` for packed sequences. The oracle takes them one by one."""
+
+    def oracle(query, key, value, **options):
+        outs = []
+        spans = (map(slice, ends, ends[1:]) for ends in (query_bounds, key_bounds))
+        for number, (queries, keys) in enumerate(zip(*spans, strict=True)):
+            offset = len(key[keys]) - len(query[queries]) if align == "bottom_right" else 0
+            arrays = query[None, queries], key[None, keys], value[None, keys]
+            outs.append(plain(*arrays, **options, first_batch=number, query_offset=offset)[0])
+        return jnp.concatenate(outs)
+
+    bounds = {"cu_seqlens_q": query_bounds, "cu_seqlens_k": key_bounds}
+    return {"attend": functools.partial(jaxflash.attention_varlen, **bounds, align=align, **fixed), "oracle": oracle}
+
+
 def results(attend, make, arrays, tables, differentiate=True):
     """The output of `attend(*arrays, **make(*tables))`, and the gradients of all its float arrays."""
     moving = [place for place, table in enumerate(tables) if np.asarray(table).dtype.kind == "f"]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxflash
 from contract import support
-from contract.functions import assert_close, check, inputs, normal, plain, results
+from contract.functions import assert_close, check, inputs, normal, packed_calls, plain, results
 from jaxflash import masks, scores
 
 BF16, FP16 = jnp.bfloat16, jnp.float16
@@ -220,18 +220,8 @@ def _positional(table):
 @pytest.mark.parametrize("align", [pytest.param("top_left", marks=slow), "bottom_right"])
 def test_positions_count_within_a_packed_sequence(implementation, tokens, align):
     bounds = np.int32([[0, 20, 20, tokens - 30, tokens], [0, 31, 33, tokens - 10, tokens + 9]])
-
-    def one_by_one(query, key, value, **functions):
-        outs = []
-        for number, (queries, keys) in enumerate(zip(*(map(slice, ends, ends[1:]) for ends in bounds), strict=True)):
-            offset = len(key[keys]) - len(query[queries]) if align == "bottom_right" else 0
-            arrays = query[None, queries], key[None, keys], value[None, keys]
-            outs.append(plain(*arrays, **functions, first_batch=number, query_offset=offset)[0])
-        return jnp.concatenate(outs)
-
-    packed = functools.partial(jaxflash.attention_varlen, cu_seqlens_q=bounds[0], cu_seqlens_k=bounds[1], align=align)
     arrays = inputs(tokens, tokens + 9, (), dtype=BF16)
-    check(implementation, _positional, arrays, normal(3, 4, 19), attend=packed, oracle=one_by_one)
+    check(implementation, _positional, arrays, normal(3, 4, 19), **packed_calls(*bounds, align))
 
 
 @pytest.mark.parametrize("queries", [1, pytest.param(3, marks=slow), pytest.param(40, marks=slow)])
