@@ -8,15 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash.arguments.functions import graph, translation
+from jaxflash.arguments.functions import graph, guarding
 from jaxflash.arguments.functions.graph import ARGUMENTS, INDICES, LOOKUPS, TOKENS, Value
 from jaxflash.core.expressions import lookups
 from jaxflash.core.expressions.nodes import INT_MAX, in_order
 from jaxflash.core.warning import warn_caller
 
-# Their derivatives are never NaN.
-_LINEAR = ("add", "sub", "neg", "select_n", "convert_element_type", "broadcast_in_dim", "reshape", "concatenate")
-_LINEAR_TOO = (*LOOKUPS, "slice", "squeeze", "reduce_sum")
 _LONG_ROW = 1024
 
 
@@ -164,7 +161,7 @@ def _evaluate(value: Value, given: Sequence[Value], *arrays: jax.Array) -> Any:
     for one in in_order([value], lambda one: one not in given):
         if one not in known:
             operands = [known[operand] for operand in one.operands]
-            known[one] = _replicated(one.source) if one.function is None else _run(one, operands)
+            known[one] = _replicated(one.source) if one.function is None else guarding.run(one, operands)
     return known[value]
 
 
@@ -172,28 +169,3 @@ def _replicated(array: Any) -> Any:
     """On an explicit mesh, JAX could not tell how a lookup is to be split if its array or index is."""
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
-
-
-def _run(value: Value, operands: Sequence[Any]) -> Any:
-    """Runs a value's function so that no gradient passes where its derivative is not finite.
-
-    Tokens and diagonals that only hidden pairs read are computed too. Their cotangent of zero would not cancel a NaN.
-    """
-    function = value.function
-    assert function is not None
-    varying = [one.is_float and bool(one.depends) for one in value.operands]
-    if not value.has_parameters or not any(varying) or value.name in _LINEAR + _LINEAR_TOO:
-        return function(*operands)
-
-    def run(*floats: Any) -> Any:
-        given = iter(floats)
-        return function(*(next(given) if is_varying else x for x, is_varying in zip(fixed, varying, strict=True)))
-
-    fixed = jax.lax.stop_gradient(operands)
-    floats = [operand for operand, is_varying in zip(fixed, varying, strict=True) if is_varying]
-    plain, pull_back = jax.vjp(run, *floats)
-    checks = [jnp.isfinite(array) for array in (plain, *pull_back(jnp.ones_like(plain)))]
-    is_elementwise = value.name in translation.ELEMENTWISE and all(one.shape == value.shape for one in checks)
-    is_finite = functools.reduce(jnp.logical_and, checks if is_elementwise else [one.all() for one in checks])
-    tame = [jnp.where(is_finite, x, 0.5) if is_varying else x for x, is_varying in zip(operands, varying, strict=True)]
-    return jnp.where(is_finite, function(*tame), plain)
