@@ -65,7 +65,7 @@ void SummariseMask(const Launcher& launcher, const Problem& problem, Params& p) 
   const int64_t planes = problem.mask_layout.elements / p.mask_strides.plane;
   const int64_t cells = planes * p.mask_cell_rows * p.mask_cell_columns;
   p.mask_cells = launcher.Scratch<unsigned char>(problem, "mask_cells", cells);
-  launcher.Launch({"summaries", "summarise_mask"}, cells, 0, p);
+  if (p.mask_cells) launcher.Launch({"summaries", "summarise_mask"}, cells, 0, p);
 }
 
 Params WithSummaries(const Launcher& launcher, const Problem& problem) {

@@ -13,6 +13,7 @@ void BackwardSm90(const Launcher& launcher, const BackwardProblem& problem);
 void ForwardSm80(const Launcher& launcher, const ForwardProblem& problem);
 void BackwardSm80(const Launcher& launcher, const BackwardProblem& problem);
 void Decode(const Launcher& launcher, const ForwardProblem& problem);
+void ForwardShort(const Launcher& launcher, const ForwardProblem& problem);
 void BackwardShort(const Launcher& launcher, const BackwardProblem& problem);
 
 // Divides the work on the device, and has Hopper's forward kernel or the portable ones do it.

@@ -47,6 +47,7 @@ nb::dict Handlers() {
   handlers["jaxflash_sm90_backward"] = Stages<BackwardSm90, &Call::Backward>();
   handlers["jaxflash_sm80_forward"] = Stages<ForwardSm80, &Call::Forward>();
   handlers["jaxflash_sm80_backward"] = Stages<BackwardSm80, &Call::Backward>();
+  handlers["jaxflash_short_forward"] = Stages<ForwardShort, &Call::Forward>();
   handlers["jaxflash_short_backward"] = Stages<BackwardShort, &Call::Backward>();
   handlers["jaxflash_tasks"] = Stages<ForwardByTasks, &Call::Forward>();
   handlers["jaxflash_decode"] = Stages<Decode, &Call::Forward>();

@@ -1,4 +1,4 @@
-// Launches the backward kernel for short sequences. jaxflash/backends/cuda/short.py is the other end.
+// Launches the kernels for short sequences. jaxflash/backends/cuda/short.py is the other end.
 #include <algorithm>
 
 #include "cuda/families.h"
@@ -9,7 +9,19 @@ namespace {
 // With fewer, hundreds of blocks would lose several percent by queueing at the counters.
 constexpr int64_t kLeastDrawnRounds = 24;
 
+// A longer run of heads reads the bias less often, and more blocks end more evenly.
+constexpr int64_t kLongestRun = 8, kForwardWaves = 4;
+
 }  // namespace
+
+void ForwardShort(const Launcher& launcher, const ForwardProblem& problem) {
+  const int64_t heads = problem.batch * problem.heads;
+  const unsigned planes = problem.bias ? problem.bias_layout.Planes(problem.heads) : 1, sharers = heads / planes;
+  const int64_t wave = launcher.Setting("resident") * launcher.multiprocessors();
+  const int64_t run = problem.bias ? std::min(CeilDiv(heads, kForwardWaves * wave), kLongestRun) : 1;
+  launcher.Launch({"short", "short_forward"}, planes * CeilDiv(sharers, run), launcher.Setting("shared"),
+                  MakeParams(launcher, problem), planes, sharers);
+}
 
 void BackwardShort(const Launcher& launcher, const BackwardProblem& problem) {
   const Params p = MakeParams(launcher, problem);

@@ -96,7 +96,7 @@ def backward(
     if direction is not None:
         direction = _map_heads(_align, direction)
         launch = directions.backward(spec, aligned, architecture, wanted, direction)
-    elif short.serves(spec, aligned, wanted):
+    elif short.serves_backward(spec, aligned, wanted):
         launch = short.backward(spec, aligned, architecture, wanted)
     else:
         launch = family(spec, aligned, architecture, is_backward=True).backward(spec, aligned, architecture, wanted)
@@ -117,6 +117,8 @@ def family(spec: Spec, operands: Operands, architecture: int, is_backward: bool 
         return fp8
     if not is_backward and tasks.serves(spec, operands, architecture):
         return tasks
+    if not is_backward and short.serves_forward(spec, operands):
+        return short
     if decode.serves(spec, operands) and not is_backward:
         return decode
     return sm90 if sm90.serves(spec, operands, architecture) and spec.page_size is None else sm80

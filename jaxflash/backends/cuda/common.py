@@ -151,8 +151,8 @@ def add_partials(launch: Launch, sizes: Sizes, rows: int) -> None:
         launch.scratch[name] = max(launch.scratch.get(name, 0), rows * floats * 4)
 
 
-def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Launch:
-    """A launch that summarises the segment ids and the mask."""
+def start(target: str, architecture: int, spec: Spec, operands: Operands, skips_tiles: bool = True) -> Launch:
+    """A launch that summarises the segment ids, and the mask if its kernels skip tiles."""
     launch, sizes = Launch(target, architecture), Sizes.of(spec, operands)
     if operands.query_segments is not None:
         spans = {
@@ -161,7 +161,7 @@ def start(target: str, architecture: int, spec: Spec, operands: Operands) -> Lau
             "key_spans": sizes.queries,
         }
         launch.scratch |= {name: share_of_entry(spec, sizes, count * _SPAN_BYTES) for name, count in spans.items()}
-    if operands.mask is not None:
+    if operands.mask is not None and skips_tiles:
         heads, rows, columns = operands.mask.shape[-3:]
         cells = ceil_div(rows, _MASK_CELL) * ceil_div(columns, _MASK_CELL)
         launch.scratch["mask_cells"] = min(heads, sizes.group) * cells

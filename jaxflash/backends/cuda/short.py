@@ -1,7 +1,7 @@
-"""The backward pass for sequences that fit in one tile, on every card. The other end is short.cc."""
+"""Both passes for sequences that fit in one tile, on every card. The other end is short.cc."""
 
 from jaxflash.backends.cuda import common, sm80_tiles
-from jaxflash.backends.cuda.compiler import Program
+from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec, Wanted
 
@@ -12,40 +12,80 @@ _MAX_WALK = 8  # heads that a block may take in turn, unless the other blocks fi
 _ENOUGH_BLOCKS = 256
 
 
-def serves(spec: Spec, operands: Operands, wanted: Wanted) -> bool:
+def serves_forward(spec: Spec, operands: Operands) -> bool:
+    """Few queries are left to the decode kernel, which fills its rows with the heads of a group."""
     sizes = common.Sizes.of(spec, operands)
-    if max(sizes.queries, sizes.keys) > MAX_TOKENS or spec.score_mod or spec.mask_mod:
-        return False
+    is_cache = spec.page_size is not None or operands.key.dtype.itemsize == 1
+    return _fits(spec, operands) and not is_cache and 2 * sizes.queries >= sizes.keys
+
+
+def serves_backward(spec: Spec, operands: Operands, wanted: Wanted) -> bool:
+    sizes = common.Sizes.of(spec, operands)
     if wanted.bias and (sizes.group > 1 or spec.reproducible):
         return False
     fills_card = sizes.group <= _MAX_WALK or sizes.batch * sizes.kv_heads >= _ENOUGH_BLOCKS * spec.devices
-    return fills_card and _row_bytes(spec, operands) <= _MAX_ROW_BYTES
+    return _fits(spec, operands) and fills_card
+
+
+def kernel(spec: Spec, operands: Operands) -> str:
+    return "short"
+
+
+def forward(spec: Spec, operands: Operands, architecture: int) -> Launch:
+    head, value = sm80_tiles.widths(operands)
+    shared_bytes = 2 * sm80_tiles.parts(spec, operands) * 16 * _warps(spec, operands) * (2 * head + value)
+    has_spare_registers = operands.bias is None or head + value <= 64
+    resident_warps = 8 if not _is_light(spec, operands) else 16 if has_spare_registers else 12
+    return _launch("forward", spec, operands, architecture, shared_bytes, resident_warps)
 
 
 def backward(spec: Spec, operands: Operands, architecture: int, wanted: Wanted) -> Launch:
-    launch, sizes = (
-        common.start("jaxflash_short_backward", architecture, spec, operands),
-        common.Sizes.of(spec, operands),
-    )
-    warps = next(warps for warps in (1, 2, 4) if 16 * warps >= max(sizes.queries, sizes.keys))
-    tokens, row_bytes = 16 * warps, _row_bytes(spec, operands)
-    shared_bytes = 2 * tokens * (row_bytes + 2 * sm80_tiles.parts(spec, operands) * tokens) + 8 * warps + 4
-    constants = common.constants(spec, operands) | sm80_tiles.number_constants(spec, operands)
-    # Narrow heads need few registers, and many blocks at once to keep the memory busy.
-    is_light = row_bytes <= 256 and common.per_score_options(constants) <= 2 and constants["kParts"] == 1
-    resident = (12 if is_light else 8) // warps
-    constants |= {
-        "kWarps": warps,
-        "kResident": resident,
-        "kSharedBytes": shared_bytes,
-        "kGrouped": sizes.group > 1,
-        "kWantsBias": wanted.bias,
-    }
-    launch.programs["short"] = Program.of("sm80/short_backward.cu", architecture, constants)
-    launch.settings |= {"shared": shared_bytes, "resident": resident}
+    warps = _warps(spec, operands)
+    tokens = 16 * warps
+    shared_bytes = 2 * tokens * (_row_bytes(spec, operands) + 2 * sm80_tiles.parts(spec, operands) * tokens)
+    shared_bytes += 8 * warps + 4
+    resident_warps = 12 if _is_light(spec, operands) else 8
+    launch = _launch("backward", spec, operands, architecture, shared_bytes, resident_warps, kWantsBias=wanted.bias)
     if wanted.bias:
         launch.scratch["counters"] = 4
     return launch
+
+
+def _launch(
+    name: str,
+    spec: Spec,
+    operands: Operands,
+    architecture: int,
+    shared_bytes: int,
+    resident_warps: int,
+    **constants: Constant,
+) -> Launch:
+    launch = common.start(f"jaxflash_short_{name}", architecture, spec, operands, skips_tiles=False)
+    warps, is_grouped = _warps(spec, operands), common.Sizes.of(spec, operands).group > 1
+    resident = resident_warps // warps
+    constants |= common.constants(spec, operands) | sm80_tiles.number_constants(spec, operands)
+    constants |= {"kWarps": warps, "kResident": resident, "kSharedBytes": shared_bytes, "kGrouped": is_grouped}
+    launch.programs["short"] = Program.of(f"sm80/short_{name}.cu", architecture, constants)
+    launch.settings |= {"shared": shared_bytes, "resident": resident}
+    return launch
+
+
+def _fits(spec: Spec, operands: Operands) -> bool:
+    has_functions = bool(spec.score_mod or spec.mask_mod)
+    is_small = 16 * _warps(spec, operands) <= MAX_TOKENS and _row_bytes(spec, operands) <= _MAX_ROW_BYTES
+    return is_small and not has_functions
+
+
+def _warps(spec: Spec, operands: Operands) -> int:
+    sizes = common.Sizes.of(spec, operands)
+    return common.ceil_div(max(sizes.queries, sizes.keys), 16)
+
+
+def _is_light(spec: Spec, operands: Operands) -> bool:
+    """Narrow heads need few registers, and many blocks at once to keep the memory busy."""
+    has_wide_bias = operands.bias is not None and operands.bias.dtype.itemsize > 2
+    is_narrow = _row_bytes(spec, operands) <= (128 if has_wide_bias else 256) and sm80_tiles.parts(spec, operands) == 1
+    return is_narrow and common.per_score_options(common.constants(spec, operands)) <= 2
 
 
 def _row_bytes(spec: Spec, operands: Operands) -> int:

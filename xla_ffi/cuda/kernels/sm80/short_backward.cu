@@ -4,17 +4,14 @@
 // of the batch entries and heads that share a plane of the bias, whose gradient it sums. Other blocks on the same
 // multiprocessor cover the wait for its loads.
 #include "common/clearing.cuh"
-#include "common/sharers.cuh"
+#include "sm80/short.cuh"
 #include "sm80/strip_gradient.cuh"
 #include "sm80/sums.cuh"
 
 namespace jaxflash::cuda::sm80 {
 
-inline constexpr int kTokens = 16 * kWarps;
 inline constexpr int kKeysAtOnce = kParts == 1 && kTokens % 32 == 0 ? 32 : 16;
 
-using HeadTile = Tile<kTokens, kHeadWidth>;
-using ValueTile = Tile<kTokens, kValueWidth>;
 using PairTile = Tile<kTokens, kTokens>;
 
 struct Memory {
@@ -30,7 +27,11 @@ struct Memory {
   DEVICE u32& drawn() const { return *reinterpret_cast<u32*>(head_sums() + kWarps); }
 };
 
-DEVICE int own_query(int half) { return 16 * warp_index() + fragment_row(half); }
+// What a block keeps from one head to the next.
+struct Bias {
+  HeldBias values;
+  float gradient[kTokens / 2] = {};
+};
 
 // This thread's share of a query's sum(dO * O).
 DEVICE float out_dot(const Params& p, Sharer own, int query) {
@@ -49,10 +50,11 @@ DEVICE float out_dot(const Params& p, Sharer own, int query) {
 
 // Leaves the weights of this warp's queries, and the gradient of their dot products, in shared memory. Returns this
 // thread's share of the scale's gradient.
-DEVICE float rebuild_pairs(const Params& p, const Memory& memory, Sharer own, const Line<Side::kQuery> (&lines)[2],
-                           const RowStats (&stats)[2], float (&d_bias)[kTokens / 2]) {
+DEVICE float rebuild_pairs(const Params& p, const Memory& memory, Sharer own, const OwnQueries& queries,
+                           const RowStats (&stats)[2], Bias& bias) {
   constexpr int N = kKeysAtOnce;
   const u32 row = 16 * warp_index();
+  const auto& lines = queries.lines;
   float d_scale = 0;
 #pragma unroll
   for (u32 first = 0; first < kTokens; first += N) {
@@ -62,15 +64,16 @@ DEVICE float rebuild_pairs(const Params& p, const Memory& memory, Sharer own, co
     multiply<Over::kHead, kValueSize>(d_weights, View<ValueTile>{memory.d_out, row}.left(),
                                       View<ValueTile>{memory.values, first}.right_transposed());
     factor_scores<N>(p, dots[0], lines, first);
-    hide<N>(p, dots[0], lines, first, true);
+    queries.hide(dots[0], first);
     recentre(p, dots[0], stats, [&](int half) { return QueryPlace{own.batch, own_query(half), own.head}; });
     Operand weights[N / 16], d_dots[N / 16];
     differentiate<N>(
         p, lines, first, dots[0], d_weights[0], [&](int i) { return stats[row_of(i)]; },
+        [&](int i) { return bias.values[first / 2 + i]; },
         [&](int i, const PairGradient& low, const PairGradient& high) {
           weights[i / 8].set(i, low.weight, high.weight);
           d_dots[i / 8].set(i, low.d_dot, high.d_dot);
-          d_bias[first / 2 + i] += low.d_bias, d_bias[first / 2 + i + 1] += high.d_bias;
+          bias.gradient[first / 2 + i] += low.d_bias, bias.gradient[first / 2 + i + 1] += high.d_bias;
           if constexpr (!kPlainScale) d_scale += low.d_scale + high.d_scale;
         });
 #pragma unroll
@@ -83,14 +86,13 @@ DEVICE float rebuild_pairs(const Params& p, const Memory& memory, Sharer own, co
 }
 
 // Does one head, but for the products that give dK and dV.
-DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool has_keys, float (&d_bias)[kTokens / 2]) {
+DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool has_keys, Bias& bias) {
   const auto [batch, head] = own;
-  const Span queries{0, length<Side::kQuery>(p, batch)}, keys{0, length<Side::kKey>(p, batch)};
-  fetch_tokens<kHeadSize>(memory.queries, p.query, batch, p.queries, p.heads, head, 0, queries);
-  fetch_tokens<kValueSize>(memory.d_out, p.d_out, batch, p.queries, p.heads, head, 0, queries);
+  fetch_head<Side::kQuery, kHeadSize>(p, memory.queries, p.query, own);
+  fetch_head<Side::kQuery, kValueSize>(p, memory.d_out, p.d_out, own);
   if (!has_keys) {
-    fetch_tokens<kHeadSize>(memory.keys, p.key, batch, p.keys, p.kv_heads, head / p.group, 0, keys);
-    fetch_tokens<kValueSize>(memory.values, p.value, batch, p.keys, p.kv_heads, head / p.group, 0, keys);
+    fetch_head<Side::kKey, kHeadSize>(p, memory.keys, p.key, own);
+    fetch_head<Side::kKey, kValueSize>(p, memory.values, p.value, own);
   }
   commit_copies();
 
@@ -98,14 +100,13 @@ DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool h
   const Residuals residuals[] = {Residuals::of(p, batch, own_query(0), head),
                                  Residuals::of(p, batch, own_query(1), head)};
   const float out_dots[] = {out_dot(p, own, own_query(0)), out_dot(p, own, own_query(1))};
-  Line<Side::kQuery> lines[2];
+  const OwnQueries queries(p, own);
+  if (!kWantsBias || !bias.values.is_loaded) bias.values.load(p, queries.lines);
   RowStats stats[2];
   float d_sink = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     stats[half] = RowStats::of(p, batch, own_query(half), residuals[half], quad_sum(out_dots[half]));
-    lines[half].set_token(p, batch, own_query(half));
-    lines[half].set_head(p, batch, head);
     if (lane_index() % 4 == 0) d_sink -= stats[half].sink_weight(sink_of(p, batch, head)) * stats[half].delta;
   }
   await_copies();
@@ -113,7 +114,7 @@ DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool h
   if (!has_keys) memory.keys.settle(), memory.values.settle();
   __syncthreads();
 
-  const float d_scale = rebuild_pairs(p, memory, own, lines, stats, d_bias);
+  const float d_scale = rebuild_pairs(p, memory, own, queries, stats, bias);
   const bool sums_head = p.d_sinks || p.d_scales;
   if (sums_head) memory.head_sums()[warp_index()] = {warp_sum(d_sink), warp_sum(d_scale)};
   __syncthreads();
@@ -132,19 +133,46 @@ DEVICE void visit_head(const Params& p, const Memory& memory, Sharer own, bool h
 }
 
 // Does `count` heads of one group, from `first`.
-DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int count, float (&d_bias)[kTokens / 2]) {
+DEVICE void visit_group(const Params& p, const Memory& memory, Sharer first, int count, Bias& bias) {
   Piece<kTokens, kHeadWidth> d_key;
   Piece<kTokens, kValueWidth> d_value;
+  const int kv_head = kGrouped ? first.head / p.group : first.head;
+  const auto store_keys = [&] {
+    if (p.d_key) d_key.store<kHeadSize>(p.d_key, first.batch, p.keys, p.kv_heads, kv_head, 0, dot_factor(p));
+  };
 #pragma unroll 1
   for (int member = 0; member < count; ++member) {
-    visit_head(p, memory, {first.batch, first.head + member}, member > 0, d_bias);
+    visit_head(p, memory, {first.batch, first.head + member}, member > 0, bias);
     if (p.d_key) d_key.add_product<true>(memory.d_dots, memory.queries);
+    if constexpr (!kGrouped) store_keys();  // which frees its registers
     if (p.d_value) d_value.add_product<true>(memory.weights, memory.d_out);
     __syncthreads();
   }
-  const int kv_head = first.head / p.group;
-  if (p.d_key) d_key.store<kHeadSize>(p.d_key, first.batch, p.keys, p.kv_heads, kv_head, 0, dot_factor(p));
+  if constexpr (kGrouped) store_keys();
   if (p.d_value) d_value.store<kValueSize>(p.d_value, first.batch, p.keys, p.kv_heads, kv_head, 0, weight_factor(p));
+}
+
+// Many blocks add to the same plane. So each row goes through shared memory, to be added in whole lines of the cache,
+// and the blocks start at different rows.
+DEVICE void add_bias_gradient(const Params& p, Sharer own, const Bias& bias) {
+  constexpr int kStride = kTokens + 8;
+  static_assert(kTokens * kStride * sizeof(float) <= Memory::kTileBytes);
+  float* const staged = reinterpret_cast<float*>(dynamic_shared_memory());
+#pragma unroll
+  for (int i = 0; i < kTokens / 2; ++i) staged[own_query(row_of(i)) * kStride + column_of(i)] = bias.gradient[i];
+  __syncwarp();
+  const Strides& strides = p.bias_strides;
+  float* const sums = static_cast<float*>(p.d_bias) + plane_offset(strides, own.batch, own.head);
+#pragma unroll 4
+  for (u32 step = 0; step < 16; ++step) {
+    const int query = 16 * warp_index() + (step + own.batch) % 16;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += 32) {
+      const int key = first + lane_index();
+      if (query < p.queries && key < p.keys)
+        atomic_add(sums + query * strides.query + key * strides.key, staged[query * kStride + key]);
+    }
+  }
 }
 
 // `planes` and `sharers` concern kWantsBias: the bias's planes, and how many heads of all batch entries share each.
@@ -154,31 +182,23 @@ extern "C" __global__ __launch_bounds__(kThreads, kResident) void short_backward
                                                                                  u32* counters) {
   await_previous_kernel();
   const Memory memory;
-  float d_bias[kTokens / 2] = {};
+  Bias bias;
   if constexpr (!kWantsBias) {
     const Sharer first{int(blockIdx.x / p.kv_heads), int(blockIdx.x % p.kv_heads) * p.group};
-    visit_group(p, memory, first, kGrouped ? p.group : 1, d_bias);
+    visit_group(p, memory, first, kGrouped ? p.group : 1, bias);
   } else {
     static_assert(!kWantsBias || !kGrouped);
     const u32 plane = blockIdx.x % planes;
 #pragma unroll 1
     for (u32 index = blockIdx.x / planes; index < sharers; index += gridDim.x / planes) {
       const u32 drawn = counters && thread_index() == 0 ? atomicAdd(counters + plane, 1) : 0;
-      visit_group(p, memory, sharer_of(p, plane, index), 1, d_bias);
+      visit_group(p, memory, sharer_of(p, plane, index), 1, bias);
       if (!counters) continue;
       if (thread_index() == 0) memory.drawn() = drawn;
       __syncthreads();
       index = memory.drawn();
     }
-
-    const auto [batch, head] = sharer_of(p, plane, 0);
-    const Strides& strides = p.bias_strides;
-    float* const sums = static_cast<float*>(p.d_bias) + plane_offset(strides, batch, head);
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const int query = own_query(row_of(i)), key = column_of(i);
-      if (query < p.queries && key < p.keys) atomic_add(sums + query * strides.query + key * strides.key, d_bias[i]);
-    }
+    add_bias_gradient(p, sharer_of(p, plane, blockIdx.x / planes), bias);
   }
 }
 

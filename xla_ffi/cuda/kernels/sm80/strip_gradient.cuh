@@ -17,10 +17,11 @@ struct PairGradient {
 };
 
 // `dots` have been through `factor_scores`, `hide` and `recentre`, and `d_weights` are the products of dO and V.
-// stats(i) gives the statistics of value i's query. Calls emit(i, low, high) with the gradients of values i and i + 1.
-template <int N, Side kSide, typename Stats, typename Emit>
+// stats(i) gives the statistics of value i's query, and bias(i) its bias. Calls emit(i, low, high) with the gradients
+// of values i and i + 1.
+template <int N, Side kSide, typename Stats, typename Bias, typename Emit>
 DEVICE void differentiate(const Params& p, const Line<kSide> (&lines)[2], int first, const float (&dots)[N / 2],
-                          const float (&d_weights)[N / 2], Stats stats, Emit emit) {
+                          const float (&d_weights)[N / 2], Stats stats, Bias bias, Emit emit) {
   // A block of keys visits one head at a time.
   const auto kept =
       kSide == Side::kKey ? Kept<N>::of_one_head(p, lines, first) : Kept<N>::of_any_heads(p, lines, first);
@@ -30,7 +31,7 @@ DEVICE void differentiate(const Params& p, const Line<kSide> (&lines)[2], int fi
     const Column column(first, i);
     const bool is_visible = kFactoredScores || dots[i] != -infinity();
     const float dot = is_visible ? dots[i] : 0;
-    const Pair pair = Pair::of(p, line, row, dot, column, line.bias(p, column), is_visible);
+    const Pair pair = Pair::of(p, line, row, dot, column, bias(i), is_visible);
     const float excess = weight_excess(p, d_weights[i], kept[i], row.delta), d_score = pair.weight * excess;
     return PairGradient{kept[i] ? pair.weight : 0,
                         pair.d_bias(d_score),
@@ -41,6 +42,14 @@ DEVICE void differentiate(const Params& p, const Line<kSide> (&lines)[2], int fi
   };
 #pragma unroll
   for (int i = 0; i < N / 2; i += 2) emit(i, gradient(i), gradient(i + 1));
+}
+
+// The same, reading the bias from memory.
+template <int N, Side kSide, typename Stats, typename Emit>
+DEVICE void differentiate(const Params& p, const Line<kSide> (&lines)[2], int first, const float (&dots)[N / 2],
+                          const float (&d_weights)[N / 2], Stats stats, Emit emit) {
+  const auto bias = [&](int i) { return lines[row_of(i)].bias(p, Column(first, i)); };
+  differentiate<N>(p, lines, first, dots, d_weights, stats, bias, emit);
 }
 
 }  // namespace jaxflash::cuda::sm80

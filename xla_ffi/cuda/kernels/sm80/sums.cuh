@@ -17,7 +17,8 @@ struct Shape {
 DEVICE constexpr Shape best_shape(int rows, int columns) {
   Shape best{1, 1};
   for (int across = 1; across <= kWarps && columns % (16 * across) == 0; across *= 2) {
-    for (int down = 1; down * across <= kWarps && rows % (16 * down) == 0; down *= 2) {
+    for (int down = 1; down * across <= kWarps; ++down) {
+      if (rows % (16 * down)) continue;
       const int more = down * across - best.down * best.across;
       const bool squarer = rows / down + columns / across < rows / best.down + columns / best.across;
       if (more > 0 || (more == 0 && squarer)) best = {down, across};
@@ -71,7 +72,7 @@ struct Piece : WarpGrid<kRows, kColumns> {
   template <bool kTransposed, int kDepth, typename Left>
   DEVICE void add_product(const Left& left, const Tile<kDepth, kColumns>& right) {
     if (!Grid::has_piece()) return;
-    constexpr int kStretch = kParts == 1 ? kDepth : kDepth > 32 ? 32 : 16;  // see `multiply`
+    constexpr int kStretch = kParts == 1 ? kDepth : kDepth % 64 == 0 ? 32 : 16;  // see `multiply`
     const u32 row = anew(Grid::row()), column = anew(Grid::column()), lane = anew(lane_index());
 #pragma unroll 1
     for (u32 first = 0; first < kDepth; first += kStretch) {

@@ -98,9 +98,11 @@ struct Tile {
   // Calls visit(row, chunk, address) for this thread's chunks of the first slab.
   template <typename Visit>
   DEVICE void for_own_rows(Visit visit) const {
-    constexpr int kRowsAtOnce = kThreads / kSlabChunks;
+    constexpr int kRowsOfThreads = kThreads / kSlabChunks;
+    constexpr int kRowsAtOnce = kRowsOfThreads < 8 ? kRowsOfThreads : kRowsOfThreads / 8 * 8;  // for `moved`
     const u32 thread = anew(threadIdx.x) % kThreads, row = thread / kSlabChunks, chunk = thread % kSlabChunks,
               own = offset(row, chunk);
+    if (kRowsAtOnce < kRowsOfThreads && row >= kRowsAtOnce) return;
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce) {
       if (down + kRowsAtOnce <= kRows || down + row < kRows) visit(down + row, chunk, base + moved(own, down, 0));

@@ -1,4 +1,4 @@
-"""The backward kernel for sequences of one tile: it compiles without spills, and on a GPU agrees with the oracle."""
+"""The kernels for sequences of one tile: they compile without spills, and on a GPU agree with the oracle."""
 
 import re
 
@@ -25,6 +25,11 @@ CASES = {
     "traced_scale": attention(30, 64, scale=traced(-0.2), sinks=True),
     "float32": attention(64, heads=(2, 2), batch=(9,), dtype=FP32, bias=bias("1nts", FP32)),
     "float32_highest": attention(40, d=32, dtype=FP32, precision="highest", **CAUSAL),
+    "runs_of_heads": attention(40, heads=(6, 2), batch=(801,), d=16, mask=mask("b1ts", 0.7), sinks=True),
+    "runs_with_bias": attention(35, heads=(3, 3), batch=(3, 467), d=16, bias=bias("nts", BF16), mask=mask("b11s", 0.7)),
+    "runs_in_float32": attention(33, heads=(2, 2), batch=(1301,), d=8, dtype=FP32, bias=bias("1nts", FP32)),
+    "three_warps": attention(41, 47, heads=(4, 2), d=128, dv=96, mask=mask("bnts", 0.7), dropout_rate=0.1, **CAUSAL),
+    "mask_by_query": attention(48, heads=(2, 2), d=64, mask=mask("b1t1", 0.7), bias=bias("1nt1", BF16)),
     "only_values": attention(17, wanted=("value",)),
     "reproducible_bias": attention(64, heads=(2, 2), batch=(300,), d=32, bias=bias("1nts", BF16), reproducible=True),
     "shared_bias_of_many_tiles": attention(136, 200, heads=(2, 1), batch=(40,), d=32, bias=bias("1nts", BF16)),
@@ -52,17 +57,21 @@ def test_short_sequences(implementation, name):
                 (89, jnp.float32, 49, 32, 1, "bias"),
                 (120, jnp.bfloat16, 16, 64, 2, "mask scale dropout_seeds query_segments"),
                 (90, jnp.bfloat16, 64, 128, 1, "bias"),
+                (90, jnp.bfloat16, 40, 64, 1, "bias mask"),
+                (80, jnp.float32, 48, 64, 2, "mask"),
             ]
         ),
     ],
 )
-def test_short_kernel_stays_in_registers(architecture, dtype, tokens, size, group, options):
+def test_short_kernels_stay_in_registers(architecture, dtype, tokens, size, group, options):
     if reason := compiler.unavailable():
         pytest.skip(reason)
     shapes = {"query": (tokens, group, size), "key": (tokens, 1, size), "value": (tokens, 1, size)}
     shapes |= dict.fromkeys(options.split(), (group, tokens, tokens))
     operands = Operands(**{name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, shape in shapes.items()})
     wanted = Wanted(bias="bias" in shapes)
-    assert short.serves(Spec(), operands, wanted)
-    log = compiler.compile_program(short.backward(Spec(), operands, architecture, wanted).programs["short"]).log
-    assert not re.findall(r"[1-9]\d* bytes stack frame|warning.*", log)
+    assert short.serves_backward(Spec(), operands, wanted)
+    assert short.serves_forward(Spec(), operands)
+    for launch in short.forward(Spec(), operands, architecture), short.backward(Spec(), operands, architecture, wanted):
+        log = compiler.compile_program(launch.programs["short"]).log
+        assert not re.findall(r"[1-9]\d* bytes stack frame|warning.*", log)
