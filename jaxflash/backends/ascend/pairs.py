@@ -72,7 +72,7 @@ def pse(spec: Spec, operands: Operands, rows: jax.Array, dtype: Any) -> jax.Arra
 
     lowest, zero = np.array(jnp.finfo(dtype).min, dtype), np.array(0, dtype)
     hidden = np.nextafter(lowest, zero) if dtype == jnp.float32 else lowest
-    is_hidden, floor = terms == -jnp.inf, np.nextafter(hidden, zero)
+    is_hidden, floor = terms == -jnp.inf, jnp.asarray(np.nextafter(hidden, zero))
     if dtype != jnp.float32:
         floor = jnp.where(is_hidden.any(-1, keepdims=True), floor, lowest)
     terms = jnp.where(is_hidden, hidden, jnp.maximum(terms, floor))

@@ -16,7 +16,7 @@ _LEAST_ROOM = 4  # splits for each batch entry, with which the handler can fill 
 
 
 def serves(spec: Spec, operands: Operands) -> bool:
-    """Its small blocks are also the fastest where a whole sequence fits in one tile."""
+    """Its small blocks also suit the sequences of one tile that the short kernel does not take."""
     sizes = common.Sizes.of(spec, operands)
     return sizes.queries <= MAX_QUERIES or max(sizes.queries, sizes.keys) <= short.MAX_TOKENS
 
