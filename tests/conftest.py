@@ -5,6 +5,8 @@ import os
 # Set before the libraries load. Test processes run side by side, so none may take every core or the whole GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Where there is a driver, NVRTC has a cache of its own, whose hits lack what ptxas says of spills.
+os.environ.setdefault("CUDA_CACHE_DISABLE", "1")
 
 import contextlib
 

@@ -88,6 +88,7 @@ SHAPES = {
     "head_20_value_3": attention(200, d=20, dv=3, dtype=FP16),
     "head_32": attention(270, d=32, **CAUSAL),
     "head_72_value_200": attention(210, d=72, dv=200),
+    "head_24_value_256": attention(210, d=24, dv=256, **CAUSAL),
     "head_96": attention(300, d=96, **CAUSAL),
     "head_192": attention(270, d=192, dtype=FP16),
     "head_192_value_128": attention(300, d=192, dv=128, **CAUSAL),

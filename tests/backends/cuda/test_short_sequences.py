@@ -1,5 +1,6 @@
 """The kernels for sequences of one tile: they compile without spills, and on a GPU agree with the oracle."""
 
+import random
 import re
 
 import jax
@@ -35,14 +36,41 @@ CASES = {
     "shared_bias_of_many_tiles": attention(136, 200, heads=(2, 1), batch=(40,), d=32, bias=bias("1nts", BF16)),
 }
 # fmt: on
+SAMPLED = ("swin", "lengths", "three_warps", "mask_by_query")
 
 
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.memcheck) if name in ("swin", "lengths") else name for name in CASES]
+    "name", [pytest.param(name, marks=pytest.mark.memcheck) if name in SAMPLED else name for name in CASES]
 )
 def test_short_sequences(implementation, name):
     check(CASES[name](), implementation)
+
+
+def drawn(seed):
+    """Every count of warps, with heads of any two sizes."""
+    rng = random.Random(seed)
+    keys = rng.randint(1, 16) + 16 * (seed % 4)
+    dtype = rng.choice((BF16, FP16, FP32))
+    narrow, wide = (rng.randint(1, most // (2 if dtype == FP32 else 1)) for most in (64, 192))
+    d, dv = rng.choice(((narrow, wide), (wide, narrow)))
+    options = {
+        "bias": bias(rng.choice(("1nts", "b1ts", "11ts", "bn1s")), rng.choice((dtype, FP32))),
+        "mask": mask(rng.choice(("b1ts", "bnts", "b11s", "1nt1")), 0.8),
+        "is_causal": True,
+        "sinks": True,
+        "softcap": 5.0,
+        "key_value_seq_lengths": [keys, keys // 2, 0],
+    }
+    chosen = dict(rng.sample(sorted(options.items()), rng.randint(0, 4)))
+    heads = rng.choice(((2, 2), (3, 3), (6, 2)))
+    return attention(rng.randint(keys // 2 + 1, keys), keys, heads, d=d, dv=dv, batch=(3,), dtype=dtype, **chosen)
+
+
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", range(32))
+def test_random_short_sequences(implementation, seed):
+    check(drawn(seed)(), implementation)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from contract import running
+from contract.cases import CASES
 
 from jaxflash.backends.cuda import compiler, sm90
 from jaxflash.backends.cuda.sm90 import fp8
@@ -40,6 +42,7 @@ QUICK = [
     case((128, 128), dtype=jnp.float16),
     case((128, 128), "query_segments"),
     case((256, 256)),
+    case((72, 200)),
     case((64, 64), "bias"),
     case((96, 96), EVERYTHING),
 ]
@@ -68,7 +71,7 @@ def wide_spread():
         ],
     ):
         yield case(sizes, options, slow)
-    for sizes in [(8, 8), (40, 72), (192, 128), (192, 192)]:
+    for sizes in [(8, 8), (40, 72), (192, 128), (192, 192), (8, 256), (64, 136), (256, 8), (136, 64)]:
         yield case(sizes, marks=slow)
     for size, group, left in [(64, 1, 127), (64, 4, 127), (64, 7, 63), (64, 8, 255), (128, 4, 127), (128, 1, 511)]:
         yield case((size, size), marks=slow, group=group, left=left)
@@ -99,6 +102,18 @@ def test_fp8_kernels_do_too(size, per):
     assert_no_faults([fp8.forward(Spec(right=0), Operands(stored, stored, stored, **scales), 90)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_call_of_the_shared_suite_compiles(name, monkeypatch):
+    if reason := compiler.unavailable():
+        pytest.skip(reason)
+    monkeypatch.setenv("JAXFLASH_CUDA_ARCH", "sm_90")
+    call = CASES[name]()
+    traced = jax.jit(running.program(call, "cuda")).trace(running.traced_inputs(call))
+    has_pairs = call.arguments["query"].size and call.arguments.get("key", call.arguments["query"]).size
+    assert ("_cubin" in traced.lower(lowering_platforms=("cuda",)).as_text()) == bool(has_pairs)
+
+
 def assert_no_faults(launches):
     if reason := compiler.unavailable():
         pytest.skip(reason)
@@ -106,6 +121,7 @@ def assert_no_faults(launches):
     for launch in launches:
         for role, program in launch.programs.items():
             log = compiler.compile_program(program).log
+            assert "bytes stack frame" in log
             if found := re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d|warning.*", log):
                 faults[role] = found
     assert not faults

@@ -111,7 +111,7 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
         keys = 48 if traits.options == traits.nearly_plain else 32 if traits.options < 3 else 16
         queries = QueryTiles(2, keys, 1)
         if not (traits.options or traits.has_segments):
-            queries = replace(queries, held_columns=128, producer_registers=24)
+            queries = replace(queries, held_columns=min(128, round_up(traits.head_size, 16)), producer_registers=24)
         return BackwardTiles(queries, KeyTiles(64, 32 if traits.options > 1 or traits.has_bias else 64))
 
     # The gradients of a `score_mod`'s arrays are summed where dQ is, if there are registers for that.
