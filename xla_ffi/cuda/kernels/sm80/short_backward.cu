@@ -10,7 +10,9 @@
 
 namespace jaxflash::cuda::sm80 {
 
-inline constexpr int kKeysAtOnce = kParts == 1 && kTokens % 32 == 0 ? 32 : 16;
+// Float32's parts leave few registers, and so do the sums of a group's wide dK and dV.
+inline constexpr bool kCrowded = kParts > 1 || (kGrouped && kHeadWidth + kValueWidth > 192);
+inline constexpr int kKeysAtOnce = !kCrowded && kTokens % 32 == 0 ? 32 : 16;
 
 using PairTile = Tile<kTokens, kTokens>;
 
