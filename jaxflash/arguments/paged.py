@@ -157,8 +157,9 @@ def sequences(pool: Pool, tokens: int, lengths: Any, where: Paging, reach: Any =
     starts = varlen.safe_boundaries("cu_seqlens_q", jnp.where(is_live, starts, 0), tokens)
     tables.report_pages(pool, where.page_table, lengths, jnp.diff(starts), reach)
     ids, lengths = varlen.sequence_ids(starts, tokens), jnp.clip(canonical.int32(lengths), 0, keys)
-    # Both -1 and `count` index the zeros that padding adds.
-    return Sequences(starts, ids, jnp.pad(lengths, (0, 1))[ids], jnp.pad(lengths - starts[1:], (0, 1))[ids])
+    # Both -1 and `count` index the zeros that padding adds. Such tokens see nothing, and take a neighbour's offset.
+    offsets = jnp.pad(lengths - starts[1:], (0, 1))[jnp.clip(ids, 0, max(count - 1, 0))]
+    return Sequences(starts, ids, jnp.pad(lengths, (0, 1))[ids], offsets)
 
 
 def check_table(pool: Pool, table: jax.Array) -> int:

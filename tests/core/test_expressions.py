@@ -10,7 +10,7 @@ from contract.functions import on_every_pair
 from contract.random_functions import TABLES, random_mask, random_score
 
 from jaxflash import masks
-from jaxflash.arguments import canonical, parsing
+from jaxflash.arguments import canonical, drafts, paged, parsing, varlen
 from jaxflash.core import expressions
 from jaxflash.core.expressions import lookups
 from jaxflash.core.expressions.evaluation import lookup_in
@@ -123,3 +123,77 @@ def test_usual_masks_are_classed_exactly(name):
         return _classes(*_call(2048, 2048, mask_mod=mask_mod), *corners), [tiles.any((3, 5)), ~tiles.all((3, 5))]
 
     np.testing.assert_array_equal(*run(np.arange(2048, dtype=np.int32)))
+
+
+_STARTS, _LENGTHS = np.int32([0, 1, 2, 140, 141, 300]), np.int32([900, 30, 700, 1, 159])
+
+
+def _packed(mask_mod):
+    """The call, and how many keys come before each sequence's."""
+    key_starts = np.int32([0, *np.cumsum(_LENGTHS)])
+    query, key = (jnp.zeros((tokens, HEADS, 1)) for tokens in (310, key_starts[-1] + 5))
+    given = parsing.parse(query, key, key, mask_mod=mask_mod, align="bottom_right")
+    return varlen.packed(*given, jnp.asarray(_STARTS), jnp.asarray(key_starts)), key_starts
+
+
+def _ragged(mask_mod, positions=None):
+    pool, table = jnp.zeros((1, 1024, HEADS, 1)), jnp.zeros((len(_LENGTHS), 1), jnp.int32)
+    options, arrays = parsing.parse(
+        jnp.zeros((310, HEADS, 1)), pool, pool, key_value_seq_lengths=_LENGTHS, mask_mod=mask_mod, is_causal=True
+    )
+    where = paged.ragged_paging(table, None, _STARTS, None)
+    call = paged.ragged(options, paged.storage("NHD", None, pool), arrays, where, drafts.parse(None, positions))
+    return call, np.zeros_like(_STARTS)
+
+
+def _drafted(mask_mod):
+    return _ragged(mask_mod, np.random.default_rng(0).integers(0, 900, 310))
+
+
+def _classes_and_pairs(make, mask_mod, rows, columns):
+    """For tiles between such first and last tokens: what the bounds say, and whether any pair is shown, or hidden."""
+
+    @jax.jit
+    def run(all_rows, corners):
+        (spec, operands), _ = make(mask_mod)
+        pairs = expressions.mask_of_block(spec.mask_mod, operands.captured, all_rows, jnp.arange(1795), jnp.float32)
+        return _classes(spec, operands, *corners), jnp.broadcast_to(pairs, (BATCH, HEADS, 310, 1795))
+
+    rows, columns = np.int32(rows), np.int32(columns)
+    found, pairs = jax.tree.map(np.asarray, run(np.arange(310)[:, None], (rows[:, :1], rows[:, 1:], *columns.T)))
+    tiles = [[pairs[..., a : b + 1, c : d + 1] for c, d in columns] for a, b in rows]
+    true = [[(tile.any((-1, -2)), ~tile.all((-1, -2))) for tile in row] for row in tiles]
+    return np.array(found), np.transpose(true, (2, 3, 4, 0, 1))
+
+
+_OF_SEQUENCES = {
+    "chunks": masks.chunks(128),
+    "prefix of each": masks.prefix_lm(np.int32([300, 0, 650, 1, 70])),
+    "float of each": lambda b, h, q, k: k < jnp.float32([300.5, 0.5, 650.5, 1.5, 70.5])[b],
+    "blocks of each": lambda b, h, q, k: jnp.asarray(np.random.default_rng(0).random((5, 16)) < 0.5)[b, k // 64],
+}
+
+
+# Where keys are packed too, the last two become a table of the keys, which is bounded in cells like any other.
+@pytest.mark.parametrize(
+    "name, make", [*((name, _ragged) for name in _OF_SEQUENCES), ("chunks", _packed), ("prefix of each", _packed)]
+)
+def test_a_sequence_is_classed_exactly_whatever_its_neighbours(name, make):
+    firsts = make(_OF_SEQUENCES[name])[1]
+    for sequence, rows in {0: [(0, 0)], 2: [(2, 49), (50, 97), (139, 139)]}.items():
+        columns = [(firsts[sequence] + key, firsts[sequence] + key + 63) for key in range(0, 640, 64)]
+        np.testing.assert_array_equal(*_classes_and_pairs(make, _OF_SEQUENCES[name], rows, columns))
+
+
+@pytest.mark.parametrize("make", [_packed, _ragged, _drafted])
+@pytest.mark.parametrize("seed", _seeds(1, 12))
+def test_no_tile_of_packed_sequences_is_wrongly_classed(seed, make):
+    rng = np.random.default_rng(seed)
+    mask_mod = [*_OF_SEQUENCES.values(), *map(random_mask, range(8))][seed]
+
+    def spans(tokens):
+        first = np.append(rng.integers(0, tokens, 16), [0, 1, 140, tokens - 12])
+        return np.stack([first, np.minimum(first + rng.choice([0, 1, 15, 63, 255], 20), tokens - 1)], 1)
+
+    found, true = _classes_and_pairs(make, mask_mod, spans(310), spans(1024))
+    assert (found >= true).all()

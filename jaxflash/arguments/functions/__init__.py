@@ -62,7 +62,7 @@ def attach(options: Options, spec: Spec, operands: Operands, frame: Frame) -> tu
             spec = dataclasses.replace(spec, score_mod=_score_mod(lowered["score_mod"], operands.bias is not None))
         if "mask_mod" in lowered:
             mask = lowered["mask_mod"].node
-            bounds = intervals.tile_bounds(mask, captured.summarise)
+            bounds = intervals.tile_bounds(mask, captured)
             spec = dataclasses.replace(spec, mask_mod=MaskMod(nodes.flatten([mask]), nodes.flatten(bounds)))
     moving = set(spec.score_mod.arrays if spec.score_mod else ())
     arrays = [x if number in moving else jax.lax.stop_gradient(x) for number, x in enumerate(captured.arrays)]

@@ -36,6 +36,7 @@ class Frame(NamedTuple):
     query_shift: int | jax.Array = 0
     key_shift: int | jax.Array = 0
     # Where sequences are packed: each token's sequence `[1, tokens]`, which stands for `batch`. Keys need none.
+    # These never decrease, and a shift only changes where they do, unless `new_keys` has moved the queries.
     query_sequences: jax.Array | None = None
     key_sequences: jax.Array | None = None
     sequences: int = 0  # how many are packed
@@ -54,6 +55,9 @@ class Frame(NamedTuple):
     @property
     def longest(self) -> int:
         return max(self.queries, self.keys)
+
+    def sequences_of(self, side: str) -> jax.Array | None:
+        return self.key_sequences if side == "key" else self.query_sequences
 
     def side(self, value: Value) -> str | None:
         """What a value is computed for each of: "query", "key", "diagonal" or "head". None if it cannot be hoisted."""
@@ -142,8 +146,7 @@ def _indices(frame: Frame, side: str) -> dict[str, jax.Array]:
         "batch": jnp.arange(math.prod(frame.batch), dtype=jnp.int32).reshape(*frame.batch, 1, 1),
         "head": jnp.arange(frame.heads, dtype=jnp.int32).reshape(*ones, frame.heads, 1),
     }
-    sequences = frame.key_sequences if side == "key" else frame.query_sequences
-    if sequences is not None:
+    if (sequences := frame.sequences_of(side)) is not None:
         indices["batch"] = spread(sequences)
     if side == "key" and frame.new_keys:
         indices[side] = jnp.concatenate([tokens[..., : frame.keys], spread(frame.new_keys.positions)], -1)

@@ -32,6 +32,8 @@ class Captured:
     def __init__(self, frame: Frame, dtype: Any, reproducible: bool) -> None:
         self.frame, self.dtype, self.reproducible = frame, dtype, reproducible
         self.arrays: list[jax.Array] = []
+        self._steady_sides: dict[int, str | None] = {}
+        self._ids: dict[str, int] = {}
         self.row, self.column = nodes.ROW, nodes.COLUMN
         if frame.has_blocks:
             origin = self.add(jnp.zeros((*(1,) * len(frame.batch), 1, 2), jnp.int32))
@@ -40,8 +42,9 @@ class Captured:
                 for side, index in enumerate((self.row, self.column))
             )
 
-    def add(self, array: jax.Array) -> int:
-        """Takes `[*b, n, *table]`, and gives its number."""
+    def add(self, array: jax.Array, steady_side: str | None = None) -> int:
+        """Takes `[*b, n, *table]`, and gives its number. A steady one is alike for all of a sequence's tokens."""
+        self._steady_sides[len(self.arrays)] = steady_side
         if jnp.issubdtype(array.dtype, jnp.floating):
             array = array.astype(self.dtype)
         elif array.dtype == np.int64:
@@ -51,7 +54,7 @@ class Captured:
         return len(self.arrays) - 1
 
     def summarise(self, array: int, shape: Sequence[int], cells: Sequence[int]) -> tuple[int, int]:
-        """See `intervals.Summarise`."""
+        """See `intervals.Tables`."""
         outer = self.arrays[array].shape[:-1]
         table = jax.lax.stop_gradient(self.arrays[array]).reshape(*outer, *shape)
         padding = [(0, -size % cell) for size, cell in zip(shape, cells, strict=True)]
@@ -60,14 +63,23 @@ class Captured:
         table, within = table.reshape(*outer, *sizes), range(len(outer) + 1, len(outer) + len(sizes), 2)
         return self.add(table.min(within)), self.add(table.max(within))
 
+    def sequence_ids(self, array: int) -> int | None:
+        """See `intervals.Tables`."""
+        side = self._steady_sides[array]
+        if side is None or (ids := self.frame.sequences_of(side)) is None:
+            return None
+        if side not in self._ids:
+            self._ids[side] = self.add(ids[..., None, :])
+        return self._ids[side]
+
     @functools.cached_property
     def query(self) -> Node:
-        return self._position(self.row, self.frame.query_shift)
+        return self._position(self.row, self.frame.query_shift, None if self.frame.new_keys else "query")
 
     @functools.cached_property
     def key(self) -> Node:
         if not self.frame.new_keys:
-            return self._position(self.column, self.frame.key_shift)
+            return self._position(self.column, self.frame.key_shift, "key")
         is_old, token = self._new_key
         return select(is_old, self.column, self._of_token(self.frame.new_keys.positions, token))
 
@@ -75,8 +87,8 @@ class Captured:
     def _new_key(self) -> tuple[Node, Node]:
         """Whether a pair's key is older than this step, and if not, the row of its token."""
         assert self.frame.new_keys
-        token = self.column - self._of_token(self.frame.new_keys.columns, self.row)
-        return token < self._of_token(self.frame.new_keys.first_rows, self.row), token
+        token = self.column - self._of_token(self.frame.new_keys.columns, self.row, "query")
+        return token < self._of_token(self.frame.new_keys.first_rows, self.row, "query"), token
 
     def index(self, side: str) -> Node:
         """Where a pair's entry is in what `hoisting.compute` gives."""
@@ -89,11 +101,11 @@ class Captured:
             return self.column - self.row + (self.frame.queries - 1)
         return self.key - self.query + self.frame.longest
 
-    def _position(self, index: Node, shift: int | jax.Array) -> Node:
-        return index + (shift if isinstance(shift, int) else self._of_token(shift, index))
+    def _position(self, index: Node, shift: int | jax.Array, steady_side: str | None) -> Node:
+        return index + (shift if isinstance(shift, int) else self._of_token(shift, index, steady_side))
 
-    def _of_token(self, offsets: jax.Array, token: Node) -> Node:
-        array = self.add(offsets[..., None, :])
+    def _of_token(self, offsets: jax.Array, token: Node, steady_side: str | None = None) -> Node:
+        array = self.add(offsets[..., None, :], steady_side)
         return nodes.lookup(array, "int", [(offsets.shape[-1], token)], (-MAX_OFFSET, MAX_OFFSET))
 
 
@@ -203,7 +215,8 @@ class Lowering:
             margins = _margins(side, array.shape[-1]) if self.name == "score_mod" and not table.shape else (0, 0)
             if any(margins):
                 array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [margins])
-            self._arrays[table] = self.captured.add(array), array.shape[len(self.frame.batch) + 1], margins[0]
+            number = self.captured.add(array, None if table.shape or table.depends & TOKENS else side)
+            self._arrays[table] = number, array.shape[len(self.frame.batch) + 1], margins[0]
         number, count, first = self._arrays[table]
         if count * math.prod(table.shape) > INT_MAX:
             raise Untranslatable(f"a table of more than {INT_MAX} elements for each head")

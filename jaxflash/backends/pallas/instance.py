@@ -264,12 +264,12 @@ class Instance:
         sizes, held = self.variant.tiles, self._first_held()
         row, column = (held, tile * sizes.keys) if self.variant.holds_queries else (tile * sizes.queries, held)
         inputs = {}
-        for name, first, size, count in (
-            ("row", row, sizes.queries, self._query_count),
-            ("column", column, sizes.keys, self._key_count),
+        for name, first, size, end in (
+            ("row", row, sizes.queries, self._query_length),
+            ("column", column, sizes.keys, self._key_length),
         ):
             inputs[name] = first
-            inputs[f"last_{name}"] = lax.min(first + (size - 1), np.int32(count - 1))
+            inputs[f"last_{name}"] = lax.max(first, lax.min(first + size, end) - 1)
         return self.evaluate(bounds.keeping(bounds.results[:1]), head, **inputs)[0]
 
     def walk(

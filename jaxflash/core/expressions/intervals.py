@@ -7,14 +7,11 @@ needs nothing new to evaluate it. It errs only towards "may".
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from jaxflash.core.expressions import nodes
 from jaxflash.core.expressions.nodes import INT_MAX, INT_MIN, Node, apply, constant, select
-
-# Given a captured array, its table's shape and a cell's, captures each cell's least and greatest element.
-Summarise = Callable[[int, Sequence[int], Sequence[int]], tuple[int, int]]
 
 _TILE = 256  # the longest side of a tile whose lookups are bounded
 _SAMPLES_OF_AXIS = 9
@@ -25,6 +22,16 @@ _INCREASING = ("floor", "round", "sqrt", "exp", "expm1", "log", "log1p", "tanh",
 _FALSE, _TRUE = constant(False, "bool"), constant(True, "bool")
 
 
+class Tables(Protocol):
+    """Captures what bounds the lookups in an array. Arrays go by their numbers."""
+
+    def summarise(self, array: int, shape: Sequence[int], cells: Sequence[int]) -> tuple[int, int]:
+        """The least and the greatest element in each cell of a table."""
+
+    def sequence_ids(self, array: int) -> int | None:
+        """If the array has an element for each token that only changes between packed sequences, their rising ids."""
+
+
 class _Interval(NamedTuple):
     """Of a bool, `low` says that it must be true, and `high` that it may be."""
 
@@ -33,7 +40,7 @@ class _Interval(NamedTuple):
     is_wild: Node = _FALSE  # whether a float may be infinite or NaN, which voids its bounds
 
 
-def tile_bounds(mask: Node, summarise: Summarise) -> tuple[Node, Node]:
+def tile_bounds(mask: Node, tables: Tables) -> tuple[Node, Node]:
     """The results of `MaskMod.bounds`."""
     intervals = {
         nodes.ROW: _Interval(nodes.ROW, nodes.LAST_ROW),
@@ -48,12 +55,14 @@ def tile_bounds(mask: Node, summarise: Summarise) -> tuple[Node, Node]:
         is_fixed = all(low is high and is_wild is _FALSE for low, high, is_wild in operands)
         if is_fixed and (node.type != "float" or node.name in ("constant", "lookup")):
             interval = _Interval(node, node)
+        elif node.name == "lookup" and (ids := tables.sequence_ids(node.value)) is not None:
+            interval, spreads[node] = _of_sequence(node, operands[0], ids), 0
         elif node.name == "lookup":
             axes = [
                 (size, intervals.get(index, _Interval(index, index)), spreads.get(index, 0))
                 for size, index in node.axes
             ]
-            interval = _of_lookup(node, axes, summarise)
+            interval = _of_lookup(node, axes, tables)
         else:
             interval = _of_operation(node, operands)
         intervals[node] = _with_slack(node, interval, operands) if node.type == "float" else interval
@@ -129,6 +138,8 @@ def _may_wrap(node: Node, a: _Interval, b: _Interval) -> Node:
 
 
 def _unless(is_unknown: Node, interval: _Interval, node: Node) -> _Interval:
+    if node.type == "float":
+        return interval._replace(is_wild=is_unknown)
     return _Interval(select(is_unknown, node.range[0], interval.low), select(is_unknown, node.range[1], interval.high))
 
 
@@ -140,11 +151,19 @@ def _with_slack(node: Node, interval: _Interval, operands: Sequence[_Interval]) 
     return _Interval(low, high, _fold("or", [is_wild, ~is_finite, *(one.is_wild for one in operands)]))
 
 
-def _of_lookup(node: Node, axes: Sequence[tuple[int, _Interval, int]], summarise: Summarise) -> _Interval:
+def _of_sequence(node: Node, tokens: _Interval, ids: int) -> _Interval:
+    """Exact for tokens of one sequence, however its neighbours differ. Of others, nothing is known."""
+    ((size, _),) = node.axes
+    first, last = (nodes.lookup(ids, "int", [(size, token)]) for token in tokens[:2])
+    element = nodes.lookup(node.value, node.type, [(size, tokens.low)], node.range)
+    return _unless(first < last, _Interval(element, element), node)
+
+
+def _of_lookup(node: Node, axes: Sequence[tuple[int, _Interval, int]], tables: Tables) -> _Interval:
     """Reads the few cells of the table that the indices can reach. Should they reach more, nothing is known."""
     shape = [size for size, _, _ in axes]
     cells, counts = _cells([min(spread, size - 1) if len(axes) > 1 else spread for size, _, spread in axes])
-    arrays = summarise(node.value, shape, cells) if max(cells, default=1) > 1 else (node.value, node.value)
+    arrays = tables.summarise(node.value, shape, cells) if max(cells, default=1) > 1 else (node.value, node.value)
     samples, is_unknown = [], _FALSE
     for (size, index, _), cell, count in zip(axes, cells, counts, strict=True):
         first, last = (apply("max", end, 0) // cell for end in index[:2])
@@ -154,7 +173,7 @@ def _of_lookup(node: Node, axes: Sequence[tuple[int, _Interval, int]], summarise
         _fold(name, [nodes.lookup(array, node.type, at, node.range) for at in itertools.product(*samples)])
         for name, array in zip(("min", "max"), arrays, strict=True)
     )
-    return _Interval(low, high, is_unknown) if node.type == "float" else _unless(is_unknown, _Interval(low, high), node)
+    return _unless(is_unknown, _Interval(low, high), node)
 
 
 def _cells(spreads: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -12,8 +12,8 @@ from contract.random_functions import TABLES, random_mask, random_score
 
 import jaxflash
 from jaxflash import masks
-from jaxflash.arguments import canonical, parsing
-from jaxflash.backends.cuda import compiler, decode, sm80, sm90
+from jaxflash.arguments import canonical, drafts, paged, parsing
+from jaxflash.backends.cuda import compiler, decode, sm80, sm90, tasks
 from jaxflash.core.spec import Wanted
 
 slow = pytest.mark.slow
@@ -67,6 +67,20 @@ def _slopes():
 def test_usual_functions_stay_in_hoppers_registers(size, make, tables):
     for role, log in _logs(sm90, size, make, tables).items():
         assert not re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d|warning.*", log), role
+
+
+@pytest.mark.parametrize("size", [128, pytest.param(64, marks=slow), pytest.param(256, marks=slow)])
+def test_a_ragged_call_with_a_mask_hardly_spills(size):
+    if reason := compiler.unavailable():
+        pytest.skip(reason)
+    query, pool = (jnp.zeros(shape, jnp.bfloat16) for shape in ((512, 8, size), (1, 16, 2, size)))
+    lengths, table = jnp.zeros(3, jnp.int32), jnp.zeros((3, 512), jnp.int32)
+    given = parsing.parse(query, pool, pool, key_value_seq_lengths=lengths, mask_mod=masks.chunks(4096), is_causal=True)
+    where = paged.ragged_paging(table, None, jnp.zeros(4, jnp.int32), None)
+    call = paged.ragged(given[0], paged.storage("NHD", None, pool), given[1], where, drafts.parse(None, None))
+    log = compiler.compile_program(tasks.forward(*call, 90).programs["hopper"]).log
+    assert not re.findall(r"C75\d\d|warning.*", log)
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= 16
 
 
 @slow

@@ -7,6 +7,8 @@ from contract.checking import Expected, check
 from contract.running import run
 from contract.steps import E4M3, INT8, step
 
+from jaxflash.masks import chunks
+
 pytestmark = pytest.mark.parametrize("implementation", ["cuda", "cuda_sm80"], indirect=True)
 
 CHUNK = {"is_causal": True, "align": "bottom_right", "return_residual": True}
@@ -30,6 +32,9 @@ STEPS = {
     "group_wider_than_a_tile": dict(sequences=[(1, 1200), (3, 40)], heads=(136, 1), d=16),
     "splits_of_a_mask_mod": dict(
         sequences=[(1, 9000), (50, 5000)], heads=(4, 1), mask_mod=lambda b, h, q, k: (k > 2999) & (k // 128 % 3 != b)
+    ),
+    "chunks_of_unlike_sequences": dict(
+        sequences=[(1, 3000), (1, 70), (130, 1100), (2, 513), (17, 17)], heads=(8, 2), d=128, mask_mod=chunks(512)
     ),
     "splits_of_eight_bits": dict(sequences=[(1, 2500), (40, 2100)], cache=E4M3, scales="token", sinks=True),
     "eight_bit_prefill": dict(

@@ -224,6 +224,7 @@ struct QueryWalk {
   DEVICE bool next() {
     if (!await_rows()) return false;
     begin = 0, end = tiles;
+    if constexpr (kHasMask && kTasks) end = uniform(own_tokens() > 0 ? tiles : 0);
     if (!kHasMask && (kTasks || tiles > 1)) {
       Span own = reach_of_tile<Side::kQuery, kHasSegments>(p, work().batch, first_token(), own_tokens());
       if constexpr (kTasks) {
