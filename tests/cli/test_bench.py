@@ -4,6 +4,7 @@ import dataclasses
 import json
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -164,6 +165,8 @@ def test_a_chain_keeps_every_call(on_the_host, differentiated, passes):
     attend = contenders.attend("cpu", TINY, None)
     runner = JaxRunner(attend, differentiated, workload.random_shapes(TINY), chain=3)
     assert runner._timed.as_text().count('custom_call_target="jaxflash_') == 3 * passes
+    assert runner._timed.memory_analysis().alias_size_in_bytes > 0
+    assert runner.timer(workload.random_arrays(TINY, jax.random.key(0)))(3) > 0
 
 
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)

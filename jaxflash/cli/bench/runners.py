@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.dlpack
+import jax.numpy as jnp
 
 from jaxflash.cli.bench.contenders import Attend
 from jaxflash.cli.bench.workload import MOVING, Inputs
@@ -66,7 +67,7 @@ class JaxRunner:
 
         once = _tangent(passes) if derivative == "hvp" else passes
 
-        def chained(inputs: Inputs) -> list[dict[str, jax.Array]]:
+        def chained(inputs: Inputs, spent: Any) -> list[dict[str, jax.Array]]:
             # Each call's query is the last one's output or gradient. All else is returned, or XLA would drop its work.
             results = [once(inputs)]
             while len(results) < chain:
@@ -76,14 +77,28 @@ class JaxRunner:
         self._chain = chain
         options: dict[str, Any] = {} if command_buffers else {"xla_gpu_graph_min_graph_size": 2**30}
         self._once = jax.jit(once).lower(shapes).compile(options)
-        self._timed = jax.jit(chained).lower(shapes).compile(options) if chain > 1 else self._once
+        self._timed = self._once
+        if chain > 1:
+            # Results overwrite the last launch's. At new addresses, XLA would record its command buffers again.
+            self._result_shapes = jax.eval_shape(chained, shapes, None)
+            in_place = jax.jit(chained, donate_argnames="spent", keep_unused=True)
+            self._timed = in_place.lower(shapes, self._result_shapes).compile(options)
         self.temporary_bytes = getattr(self._once.memory_analysis(), "temp_size_in_bytes", None)
 
     def results(self, inputs: Inputs) -> dict[str, jax.Array]:
         return jax.block_until_ready(self._once(inputs))
 
     def timer(self, inputs: Inputs) -> Timer:
-        return _timer(lambda: self._timed(inputs), jax.block_until_ready, self._chain)
+        if self._chain == 1:
+            return _timer(lambda: self._timed(inputs), jax.block_until_ready, 1)
+        results = jax.tree.map(jnp.zeros_like, self._result_shapes)
+
+        def launch() -> Any:
+            nonlocal results
+            results = self._timed(inputs, results)
+            return results
+
+        return _timer(launch, jax.block_until_ready, self._chain)
 
 
 class TorchRunner:
