@@ -53,10 +53,11 @@ TensorMap PoolMap(const Problem& p, const void* data, int64_t first_row, int64_t
                 {kSlabColumns, 1, box_keys, 1, 1});
 }
 
+// Rows may be padded beyond the keys, to end on 16 bytes.
 TensorMap BiasMap(const Problem& p, const void* data, int box_queries) {
-  const int64_t plane = p.queries * p.keys, plane_bytes = plane * kElementBytes;
-  return Encode(data, {p.keys, p.queries, p.bias_layout.elements / plane, 1, 1},
-                {p.keys * kElementBytes, plane_bytes, plane_bytes, plane_bytes}, {kSlabColumns, box_queries, 1, 1, 1});
+  const int64_t columns = p.bias_layout.columns, plane = p.queries * columns, plane_bytes = plane * kElementBytes;
+  return Encode(data, {columns, p.queries, p.bias_layout.elements / plane, 1, 1},
+                {columns * kElementBytes, plane_bytes, plane_bytes, plane_bytes}, {kSlabColumns, box_queries, 1, 1, 1});
 }
 
 }  // namespace jaxflash::cuda

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxflash.backends import ffi
 from jaxflash.backends.cuda import common, compiler, decode, device, short, sm80, sm80_tiles, sm90, tasks
 from jaxflash.backends.cuda.sm90 import directions, fp8
+from jaxflash.backends.cuda.sm90.traits import BIAS_ALIGNMENT
 from jaxflash.backends.protocol import BASICS, SERVING
 from jaxflash.core import paging
 from jaxflash.core.spec import OPERANDS, ArrayOrShape, Cotangents, Gradients, Operands, Outputs, Spec, Wanted
@@ -56,14 +57,16 @@ def refusal(spec: Spec, operands: Operands, wanted: Wanted | None = None) -> str
 
 def kernel(spec: Spec, operands: Operands) -> str:
     operands = _map_heads(_aligned_shape, paging.as_tokens(spec, operands))
-    return family(spec, operands, device.architecture()).kernel(spec, operands)
+    chosen = family(spec, operands, device.architecture())
+    return chosen.kernel(spec, _map_bias(_aligned_shape, spec, operands, chosen))
 
 
 def forward(spec: Spec, operands: Operands) -> Outputs:
     _register()
     architecture, aligned = device.architecture(), _map_heads(_align, operands)
-    shapes = paging.as_tokens(spec, aligned)
-    launch = family(spec, shapes, architecture).forward(spec, shapes, architecture)
+    chosen = family(spec, paging.as_tokens(spec, aligned), architecture)
+    aligned = _map_bias(_align, spec, aligned, chosen)
+    launch = chosen.forward(spec, paging.as_tokens(spec, aligned), architecture)
     outputs = ffi.forward(launch.target, spec, aligned, **launch.attributes())
     return outputs._replace(out=_trim(outputs.out, paging.as_tokens(spec, operands).value))
 
@@ -99,7 +102,9 @@ def backward(
     elif short.serves_backward(spec, aligned, wanted):
         launch = short.backward(spec, aligned, architecture, wanted)
     else:
-        launch = family(spec, aligned, architecture, is_backward=True).backward(spec, aligned, architecture, wanted)
+        chosen = family(spec, aligned, architecture, is_backward=True)
+        aligned = _map_bias(_align, spec, aligned, chosen)
+        launch = chosen.backward(spec, aligned, architecture, wanted)
     outputs, cotangents = outputs._replace(out=_align(outputs.out)), cotangents._replace(out=_align(cotangents.out))
     gradients = ffi.backward(
         launch.target, spec, aligned, outputs, cotangents, wanted, direction, **launch.attributes()
@@ -107,7 +112,7 @@ def backward(
     if direction is not None and gradients.sinks is not None:
         # The kernels give the plain gradient of a sink, which goes as its exponential and depends on no other operand.
         gradients = gradients._replace(sinks=gradients.sinks * (0 if direction.sinks is None else direction.sinks))
-    names = [name for name in ("query", "key", "value") if getattr(wanted, name)]
+    names = [name for name in ("query", "key", "value", "bias") if getattr(wanted, name)]
     return gradients._replace(**{name: _trim(getattr(gradients, name), getattr(operands, name)) for name in names})
 
 
@@ -145,6 +150,12 @@ def _map_heads(function: ArrayOrShape, arrays: Arrays) -> Arrays:
     function = functools.partial(function, multiple=_FP8_HEAD_ALIGNMENT if is_fp8 else _HEAD_ALIGNMENT)
     heads = {name: getattr(arrays, name) for name in ("query", "key", "value")}
     return arrays._replace(**jax.tree.map(function, heads))
+
+
+def _map_bias(function: ArrayOrShape, spec: Spec, operands: Operands, chosen: ModuleType) -> Operands:
+    if chosen is not sm90 or not sm90.wants_padded_bias(spec, operands):
+        return operands
+    return operands._replace(bias=function(operands.bias, multiple=BIAS_ALIGNMENT))
 
 
 def _aligned_shape(array: ArrayOrShape, multiple: int) -> jax.ShapeDtypeStruct:

@@ -16,13 +16,13 @@ from jaxflash.core.spec import Operands, Spec, Wanted
 EVERYTHING = "float_bias mask alibi_slopes scale dropout_seeds query_segments key_lengths softcap"
 
 
-def launches(sizes, options="", group=8, tokens=4096, dtype=jnp.bfloat16, **spec):
+def launches(sizes, options="", group=8, tokens=4096, dtype=jnp.bfloat16, batch=16, **spec):
     options = set(options.split())
     shapes = {"query": (tokens, group, sizes[0]), "key": (tokens, 1, sizes[0]), "value": (tokens, 1, sizes[1])}
     shapes |= {name: (group, tokens, tokens) for name in options - {"softcap", "float_bias", "key_mask"}}
     if "key_mask" in options:
         shapes["mask"] = (1, 1, tokens)
-    operands = Operands(**{name: jax.ShapeDtypeStruct((1, *shape), dtype) for name, shape in shapes.items()})
+    operands = Operands(**{name: jax.ShapeDtypeStruct((batch, *shape), dtype) for name, shape in shapes.items()})
     if "float_bias" in options:
         operands = operands._replace(bias=jax.ShapeDtypeStruct((1, 1, tokens, tokens), jnp.float32))
     spec = Spec(**{"right": 0, "softcap": 30.0 if "softcap" in options else None} | spec)
@@ -81,10 +81,11 @@ def wide_spread():
     yield case((80, 80), marks=slow)
     yield case((160, 96), "key_lengths", slow)
     yield case((192, 128), marks=slow, reproducible=True)
-    yield case((32, 32), "bias key_mask", slow, group=1, tokens=384)
-    yield case((64, 64), "bias", slow, group=1, tokens=576)
+    yield case((32, 32), "bias key_mask", slow, group=1, tokens=384, batch=256)
+    yield case((64, 64), "bias", slow, group=1, tokens=576, batch=256)
     for size in (64, 128):
-        yield case((size, size), marks=slow, tokens=512)
+        for options in ("", "bias", "key_mask", "softcap", "dropout_seeds", "alibi_slopes key_lengths"):
+            yield case((size, size), options, slow, tokens=512, batch=1)
         yield case((size, size), marks=slow, tokens=512, group=64)
         yield case((size, size), marks=slow, reproducible=True)
 
@@ -129,9 +130,46 @@ def assert_no_faults(launches):
 
 def test_every_call_has_two_stages_in_shared_memory():
     sizes = itertools.product((8, 64, 72, 128, 136, 256), repeat=2)
-    shapes = [{}, {"tokens": 512}, {"left": 127}, {"left": 200, "group": 1}, {"left": 500, "group": 7}]
+    shapes = [{}, {"batch": 1}, {"tokens": 512}, {"tokens": 512, "batch": 1}]
+    shapes += [{"left": 127}, {"left": 200, "group": 1}, {"left": 500, "group": 7}]
     for size, options, shape in itertools.product(sizes, ("", "bias", "bias mask", EVERYTHING), shapes):
         for launch in launches(size, options, **shape):
             for role in launch.programs.keys() & {"forward", "queries", "keys"}:
                 stages = dict(launch.programs[role].constants)["kQueryStages" if role == "keys" else "kKeyStages"]
                 assert stages >= 2, (size, options, shape, role)
+
+
+@pytest.mark.parametrize(
+    "size, call, consumers",
+    [
+        (64, dict(tokens=512, group=12), 2),
+        (64, dict(tokens=512, group=12, options="key_mask"), 2),
+        (64, dict(tokens=2048, group=12, right=None), 3),
+        (64, dict(tokens=1024, group=32, right=None), 4),
+        (128, dict(tokens=1024, group=32, right=None), 2),
+        (128, dict(tokens=2048, group=12, right=None), 3),
+        (128, dict(tokens=8192, group=32), 3),
+    ],
+    ids=str,
+)
+def test_a_call_of_few_rounds_gets_the_tiles_that_end_soonest(size, call, consumers):
+    forward, _ = launches((size, size), batch=1, **call)
+    assert forward.settings["forward_consumers"] == consumers
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, is_padded",
+    [
+        ((1, 4, 197, 197), jnp.bfloat16, True),
+        ((8, 1, 197, 197), jnp.float16, True),
+        ((8, 4, 197, 197), jnp.bfloat16, False),
+        ((1, 4, 197, 197), jnp.float32, False),
+        ((1, 4, 1, 197), jnp.bfloat16, False),
+        ((1, 4, 197, 1), jnp.bfloat16, False),
+    ],
+    ids=str,
+)
+def test_a_bias_is_copied_only_if_it_is_shared_and_can_then_be_staged(shape, dtype, is_padded):
+    query = jax.ShapeDtypeStruct((8, 197, 4, 64), jnp.bfloat16)
+    operands = Operands(query, query, query, jax.ShapeDtypeStruct(shape, dtype))
+    assert sm90.wants_padded_bias(Spec(), operands) == is_padded

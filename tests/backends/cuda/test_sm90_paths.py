@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from contract import cases
 from contract.calls import BF16, FP16, bias, dense, mask, normal, segments
 from contract.cases import CAUSAL, WITH_LSE, attention, lengths, traced
 from contract.checking import check
@@ -38,6 +39,10 @@ CASES = {
     "staged_bias": attention(300, 328, heads=(12, 12), batch=(6,), bias=bias("1nts", BF16, hidden=0.1)),
     "staged_bias_window": attention(400, 392, d=128, dtype=FP16, local_window_size=(99, 30), bias=bias("b1ts", FP16)),
     "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264])),
+    "padded_bias_in_shares": attention(197, heads=(3, 3), batch=(40,), d=32, bias=bias("1nts", BF16, hidden=0.1)),
+    "padded_bias_of_many_tiles": attention(700, 1101, heads=(4, 2), d=128, **CAUSAL, bias=bias("1nts", FP16)),
+    "padded_bias_key_mask": attention(90, heads=(2, 2), batch=(9,), bias=bias("1nts", BF16), mask=mask("b11s", 0.8)),
+    "padded_bias_few_keys_lengths": attention(130, 3, bias=bias("b1ts", BF16), **lengths([130, 99], [3, 2])),
     "mask_beside_summed_dq": attention(150, 1100, mask=BLOCKS),
     "dropout_beside_summed_dq": attention(150, 1100, dropout_rate=0.2, segment_ids=segments(2, pair=True)),
     "scale_beside_summed_dq": attention(150, 1100, scale=traced(-0.1), wanted=("query", "key", "value")),
@@ -79,6 +84,18 @@ CASES = {
 pytestmark = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 
 
+@pytest.fixture
+def large_tiles(monkeypatch):
+    """Gives a small call the tiles of one that fills the card many times."""
+    monkeypatch.setattr(traits, "_TINY_ROWS", 0)
+
+
+@pytest.fixture(params=["small", "large"])
+def either_tiles(request):
+    if request.param == "large":
+        request.getfixturevalue("large_tiles")
+
+
 def with_arguments(call, **arguments):
     return dataclasses.replace(call, arguments=call.arguments | arguments)
 
@@ -87,14 +104,18 @@ def with_arguments(call, **arguments):
     "name",
     [pytest.param(name, marks=pytest.mark.memcheck) if name.endswith(("lengths", "of_7")) else name for name in CASES],
 )
-def test_path(implementation, name, monkeypatch):
-    monkeypatch.setattr(traits, "_TINY_ROWS", 0)  # the shared suite has the paths of tiny calls
+def test_path(implementation, name, large_tiles):
     check(CASES[name](), implementation)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_the_shared_suite_in_large_tiles(implementation, name, large_tiles):
+    check(dataclasses.replace(cases.CASES[name](), wanted=()), implementation)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, dtype, direction):
+def test_scores_that_keep_outgrowing_the_kept_maximum(implementation, either_tiles, dtype, direction):
     call = dense(200, 900, heads=(2, 1), dtype=dtype)
     query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
     query[..., 0] = 8
@@ -114,7 +135,9 @@ def test_a_band_of_scores_far_from_zero(implementation, shift):
 
 @pytest.mark.parametrize("size, cap", [(128, 50.0), (64, 30.0)])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_capped_scores_on_both_sides_of_where_a_polynomial_stands_in(implementation, size, cap, direction):
+def test_capped_scores_on_both_sides_of_where_a_polynomial_stands_in(
+    implementation, either_tiles, size, cap, direction
+):
     """Each warp's rows have a level of their own, which some keys leave far behind."""
     call = dense(512, 700, heads=(1, 1), d=size, softcap=cap, scale=1 / 8, **WITH_LSE)
     query, key = call.arguments["query"].copy(), call.arguments["key"].copy()
@@ -127,7 +150,7 @@ def test_capped_scores_on_both_sides_of_where_a_polynomial_stands_in(implementat
 
 
 @pytest.mark.parametrize("slopes", [(0.01, 1.3), (-0.02, -1.3), (0, 50)], ids=str)
-def test_alibi_of_either_sign_and_any_steepness(implementation, slopes):
+def test_alibi_of_either_sign_and_any_steepness(implementation, either_tiles, slopes):
     call = dense(300, 700, heads=(2, 1), d=128, query_offset=350, **WITH_LSE)
     check(with_arguments(call, alibi_slopes=np.float32(slopes)), implementation)
 

@@ -1,12 +1,16 @@
 """The Hopper kernels, for bfloat16 and float16: which programs a call needs. xla_ffi/cuda/sm90.cc launches them."""
 
+import math
+
+import jax
+
 from jaxflash.backends.cuda import common, device, functions, sm80
 from jaxflash.backends.cuda.common import Sizes, round_up
 from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90 import band, order, program, tiles
 from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles
-from jaxflash.backends.cuda.sm90.traits import Traits
+from jaxflash.backends.cuda.sm90.traits import BIAS_ALIGNMENT, Traits
 from jaxflash.core.spec import Operands, Spec, Wanted
 
 _MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of consumers and helpers
@@ -27,6 +31,16 @@ def widens(spec: Spec, operands: Operands, architecture: int) -> bool:
     fits = common.slices(operands) == 1 and not any(size % 16 for size in sizes) and not spec.batch_invariant
     is_narrower = operands.query.dtype.itemsize == 2 and operands.key.dtype.itemsize == 1
     return is_allowed(spec, architecture) and is_narrower and fits
+
+
+def wants_padded_bias(spec: Spec, operands: Operands) -> bool:
+    """Whether rows that end on `BIAS_ALIGNMENT` would let the copy engine fetch a bias, and are worth a copy of it."""
+    bias, sizes = operands.bias, Sizes.of(spec, operands)
+    if bias is None or bias.shape[-1] == 1 or not sizes.keys % BIAS_ALIGNMENT:
+        return False
+    is_shared = math.prod(bias.shape[:-2]) < sizes.batch * sizes.kv_heads * sizes.group
+    padded = jax.ShapeDtypeStruct((*bias.shape[:-1], round_up(sizes.keys, BIAS_ALIGNMENT)), bias.dtype)
+    return is_shared and Traits.of(spec, operands._replace(bias=padded)).stages_bias
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

@@ -5,10 +5,18 @@ import heapq
 import numpy as np
 
 from jaxflash.backends.cuda import headers
+from jaxflash.core.spec import MAX_WINDOW
 
 MULTIPROCESSORS = 132
 # What a collective may leave of them: see kernels/sm90/counters.cuh.
 FREE_BY_CUT = [MULTIPROCESSORS - cut * headers.constant("kHeldPerCut") for cut in range(headers.constant("kCuts"))]
+
+
+def reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:
+    """How many columns each tile of rows can see."""
+    first = np.arange(0, rows, tile) + offset
+    before, after = (MAX_WINDOW if side is None else side for side in (before, after))
+    return np.maximum(np.clip(first + tile + after, 0, columns) - np.clip(first - before, 0, columns), 0)
 
 
 def in_sections(costs: np.ndarray, units: int, section: int) -> np.ndarray:

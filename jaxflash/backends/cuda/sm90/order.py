@@ -14,7 +14,7 @@ from jaxflash.backends.cuda.sm90 import makespan
 from jaxflash.backends.cuda.sm90.makespan import FREE_BY_CUT, MULTIPROCESSORS
 from jaxflash.backends.cuda.sm90.tiles import BIAS_QUERIES, KeyTiles, QueryTiles
 from jaxflash.backends.cuda.sm90.traits import Traits
-from jaxflash.core.spec import MAX_WINDOW, Operands, Spec
+from jaxflash.core.spec import Operands, Spec
 
 COUNTER_BYTES = headers.constant("kCounterBytes")
 
@@ -87,7 +87,8 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
     if _is_irregular(spec, operands) or units * ceil_div(sizes.queries, tokens) > _MOST_SIMULATED_JOBS:
         return Order(section)
 
-    costs = _reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)[::-1] / 64 + _TILE_COST
+    reach = makespan.reach(sizes.queries, sizes.keys, tokens, spec.offset, spec.left, spec.right)
+    costs = reach[::-1] / 64 + _TILE_COST
     candidates = sorted({min(section * halves // 2, units) for halves in (2, 3, 4, 5, 6, 8)})
     spans = [makespan.drawn(makespan.in_sections(costs, units, candidate)) for candidate in candidates]
     return Order(next(one for one, span in zip(candidates, spans, strict=True) if span <= 1.015 * min(spans)))
@@ -95,7 +96,7 @@ def query_major(spec: Spec, operands: Operands, traits: Traits, tiles: QueryTile
 
 def key_steps(spec: Spec, sizes: Sizes, tiles: KeyTiles) -> np.ndarray:
     """How many steps of 64 queries each tile of keys takes."""
-    reach = _reach(sizes.keys, sizes.queries, tiles.keys, -spec.offset, spec.right, spec.left)
+    reach = makespan.reach(sizes.keys, sizes.queries, tiles.keys, -spec.offset, spec.right, spec.left)
     return np.ceil(reach / 64) * sizes.group
 
 
@@ -197,10 +198,3 @@ def bias_shares(spec: Spec, operands: Operands, keys: int) -> tuple[int, int]:
 
     shares = min(range(1, max(1, _MOST_BIAS_SUMS // tiles) + 1), key=cost)
     return shares, ceil_div(tiles * shares, local_units(spec, sizes)) if shares > 1 else 0
-
-
-def _reach(rows: int, columns: int, tile: int, offset: int, before: int | None, after: int | None) -> np.ndarray:
-    """How many columns each tile of rows can see."""
-    first = np.arange(0, rows, tile) + offset
-    before, after = (MAX_WINDOW if side is None else side for side in (before, after))
-    return np.maximum(np.clip(first + tile + after, 0, columns) - np.clip(first - before, 0, columns), 0)

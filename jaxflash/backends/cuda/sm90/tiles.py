@@ -11,6 +11,8 @@ from jaxflash.core.spec import Wanted
 BIAS_QUERIES = headers.constant("kBiasQueries")
 _SHARED_BYTES = headers.constant("kMaxSharedBytes")
 _CONTROL_BYTES = 1024 + 416  # the alignment of absent tiles; barriers and work descriptions
+# The microseconds that a plain forward block takes for 128 keys, by head size and consumers.
+_STEP_TIMES = {64: {2: 1.13, 3: 1.43, 4: 1.9}, 128: {2: 1.53, 3: 1.95}}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def forward(traits: Traits) -> QueryTiles:
     size = traits.size
     if traits.slices > 1:
         return QueryTiles(1, 64 if traits.options < 3 else 32, query_stages=1)
+    if traits.options and size <= 128 and traits.tiny:
+        return QueryTiles(2, 64, take_turns=True)
     if traits.only_bias and size == 64:
         return QueryTiles(3, 128) if traits.suits_three else QueryTiles(4, 64, bias_stages=3)
     if traits.options == 1 and size == 64 and not traits.has_bias:
@@ -67,18 +71,21 @@ def forward(traits: Traits) -> QueryTiles:
         return QueryTiles(2, 64, take_turns=True)
     if band := _band(traits):
         return band
+    if size > 128:
+        return QueryTiles(2, 96 if size == 192 else 80, query_stages=1, take_turns=True)
+    consumers = _plain_consumers(traits)
+    if consumers == 2:
+        return QueryTiles(2, _even_tile(traits, 2, 128), query_stages=2 if size == 64 else 1, take_turns=True)
     if size == 64:
-        return QueryTiles(4, _even_tile(traits, 4, 64)) if traits.short else QueryTiles(3, 128)
-    if size == 128 and traits.tiny:
-        return QueryTiles(2, _even_tile(traits, 2, 128), query_stages=1, take_turns=True)
-    if size == 128:
-        return QueryTiles(3, _even_tile(traits, 3, 64), take_turns=True)
-    return QueryTiles(2, 96 if size == 192 else 80, query_stages=1, take_turns=True)
+        return QueryTiles(4, _even_tile(traits, 4, 64)) if consumers == 4 else QueryTiles(3, 128)
+    return QueryTiles(3, _even_tile(traits, 3, 64), take_turns=True)
 
 
 def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> QueryTiles:
     """For the forward kernel over a list of tasks. `queries` is those of a usual sequence, where that is known."""
-    tiles = forward(traits)
+    tiles = forward(traits._replace(longest_walks={}))  # splits fill the card
+    if traits.size == 64 and traits.nearly_plain and traits.has_mask_mod and not traits.tiny:
+        tiles = QueryTiles(3, 128)
     if traits.options and traits.size <= 128:  # the producer has pages to find, and maybe a mask to look at
         tiles = replace(tiles, producer_registers=56)
     if batch_invariant:  # the bits follow the tiles of keys
@@ -145,6 +152,16 @@ def backward(traits: Traits, wanted: Wanted, reproducible: bool) -> BackwardTile
 def bias_keys(traits: Traits) -> int:
     """The key tile of the kernel for the bias's gradient."""
     return 128 if traits.only_bias and traits.size == 64 else 64
+
+
+def _plain_consumers(traits: Traits) -> int:
+    """More of them do more in a step, but fewer take less time over it, which counts where blocks get few tiles."""
+    usual = 4 if traits.size == 64 and traits.short else 3
+    if not traits.longest_walks:
+        return 2 if traits.tiny else usual
+    times = {count: traits.longest_walks[count] * _STEP_TIMES[traits.size][count] for count in range(2, usual + 1)}
+    quickest = min(times, key=times.__getitem__)
+    return quickest if times[quickest] < 0.95 * times[usual] else usual
 
 
 def _band(traits: Traits) -> QueryTiles | None:

@@ -3,16 +3,21 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxflash.backends.cuda import common, functions
-from jaxflash.backends.cuda.common import Sizes, round_up
-from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
+from jaxflash.backends.cuda.common import Sizes, ceil_div, round_up
+from jaxflash.backends.cuda.sm90 import makespan
 from jaxflash.core.spec import Operands, Spec
+
+BIAS_ALIGNMENT = 8  # the copy engine moves rows in 16 bytes
 
 # Lengths matter only through these classes, so nearly every new length reuses compiled kernels.
 _BRIEF_KEYS = 1024
 _SHORT_KEYS = 2048
-_TINY_ROWS = 128 * MULTIPROCESSORS
+_TINY_ROWS = 128 * makespan.MULTIPROCESSORS
+_TILE_KEYS = 128  # take as long as starting and finishing a tile
+_FEW_ROUNDS = 4  # with more, it matters little how full the last one is
 
 
 class Traits(NamedTuple):
@@ -25,12 +30,14 @@ class Traits(NamedTuple):
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
     short: bool  # whether it sees so few that starting and finishing a tile matter
     tiny: bool  # whether it is brief, and all queries make less than one tile for each multiprocessor
+    longest_walks: dict[int, float]  # by the count of consumers, the keys of the busiest block, if rounds are few
     suits_three: bool  # whether tiles of three consumers leave far fewer of a head's rows unused than those of four
     offsets_per_query: bool
     has_bias: bool
     stages_bias: bool  # whether the copy engine can fetch the bias
     has_segments: bool
     has_mask: bool
+    has_mask_mod: bool
     has_dropout: bool
     has_softcap: bool
     has_drafts: bool
@@ -50,9 +57,8 @@ class Traits(NamedTuple):
             and operands.query_head_scales is None
             and operands.query_row_scales is None
             and bias.dtype.itemsize == 2
-            and bias.shape[-2:] == (sizes.queries, sizes.keys)
+            and bias.shape[-2:] == (sizes.queries, round_up(sizes.keys, BIAS_ALIGNMENT))
             and sizes.queries > 1
-            and sizes.keys % 8 == 0
             and max(sizes.head_size, sizes.value_size) <= 128
             and (spec.score_mod is None or functions.only_adds(spec.score_mod))
         )
@@ -66,22 +72,25 @@ class Traits(NamedTuple):
         keeps_heads_apart = stages_bias or has_dropout or has_tables
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         factored = common.has_factored_scores(spec, operands)
+        packed_heads = 1 if keeps_heads_apart else _packed_heads(sizes.group, window is not None, spec.latent)
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
             slices=common.slices(operands),
             values_in_keys=common.has_values_in_keys(spec, operands),
-            packed_heads=1 if keeps_heads_apart else _packed_heads(sizes.group, window is not None, spec.latent),
+            packed_heads=packed_heads,
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
             tiny=sizes.keys <= _BRIEF_KEYS and sizes.batch * sizes.queries * heads <= _TINY_ROWS * spec.devices,
+            longest_walks=_longest_walks(spec, sizes, packed_heads),
             suits_three=round_up(sizes.queries, 192) < 0.85 * round_up(sizes.queries, 256),
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
             stages_bias=stages_bias,
             has_segments=bool(chosen["kHasSegments"]),
             has_mask=operands.mask is not None,
+            has_mask_mod=spec.mask_mod is not None,
             has_dropout=has_dropout,
             has_softcap=spec.softcap is not None,
             has_drafts=bool(chosen["kHasDrafts"]),
@@ -110,6 +119,19 @@ class Traits(NamedTuple):
     def tokens(self) -> int:
         """Of one warpgroup."""
         return 64 // self.packed_heads
+
+
+def _longest_walks(spec: Spec, sizes: Sizes, packed_heads: int) -> dict[int, float]:
+    units = ceil_div(sizes.batch * sizes.kv_heads * sizes.group // packed_heads, spec.devices)
+    tokens = 64 // packed_heads
+    if not 0 < 128 * units * ceil_div(sizes.queries, 2 * tokens) <= _FEW_ROUNDS * _TINY_ROWS:
+        return {}
+
+    def longest(consumers: int) -> float:
+        keys = makespan.reach(sizes.queries, sizes.keys, consumers * tokens, spec.offset, spec.left, spec.right)
+        return makespan.drawn(np.repeat(keys[::-1] + _TILE_KEYS, units))
+
+    return {consumers: longest(consumers) for consumers in (2, 3, 4)}
 
 
 def _suits_a_shortcut(spec: Spec, operands: Operands, sizes: Sizes) -> bool:

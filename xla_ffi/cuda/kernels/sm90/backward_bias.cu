@@ -219,10 +219,11 @@ extern "C" __global__ __launch_bounds__(kConsumerThreads) void join_shares(const
   const Corner corner = Corner::of(p, blockIdx.x / kBlocks);
   const int query = corner.query + threadIdx.x / 32 * 16 + fragment_row(0);
   const int key = corner.key + blockIdx.x % kBlocks * 8 + column_of(0);
+  const i64 columns = p.bias_strides.query;
   u32* const to =
-      reinterpret_cast<u32*>(p.d_bias) + ((i64(corner.stored_plane(p)) * p.queries + query) * p.keys + key) / 2;
+      reinterpret_cast<u32*>(p.d_bias) + ((i64(corner.stored_plane(p)) * p.queries + query) * columns + key) / 2;
   if (key < p.keys && query < p.queries) to[0] = pack<BiasElement>(sum.x, sum.y);
-  if (key < p.keys && query + 8 < p.queries) to[4 * p.keys] = pack<BiasElement>(sum.z, sum.w);
+  if (key < p.keys && query + 8 < p.queries) to[4 * columns] = pack<BiasElement>(sum.z, sum.w);
 }
 
 }  // namespace jaxflash::cuda
