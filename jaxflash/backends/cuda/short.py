@@ -5,9 +5,8 @@ from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec, Wanted
 
-MAX_TOKENS = 64
-
-_MAX_ROW_BYTES = 512  # of a key and a value together in shared memory, which every card then has enough of
+# For so many bytes of a key and a value together, the most tokens that every card has the shared memory for.
+_MOST_TOKENS = {128: 128, 256: 96, 512: 64}
 _MAX_WALK = 8  # heads that a block may take in turn, unless the other blocks fill the card
 _ENOUGH_BLOCKS = 256
 
@@ -72,8 +71,12 @@ def _launch(
 
 def _fits(spec: Spec, operands: Operands) -> bool:
     has_functions = bool(spec.score_mod or spec.mask_mod)
-    is_small = 16 * _warps(spec, operands) <= MAX_TOKENS and _row_bytes(spec, operands) <= _MAX_ROW_BYTES
-    return is_small and not has_functions
+    most = next((tokens for widest, tokens in _MOST_TOKENS.items() if _row_bytes(spec, operands) <= widest), 0)
+    # Float32's parts take more memory. A group shares its keys in the other kernels, which only a mask outweighs.
+    is_grouped = common.Sizes.of(spec, operands).group > 1
+    if sm80_tiles.parts(spec, operands) > 1 or (is_grouped and operands.mask is None):
+        most = min(most, *_MOST_TOKENS.values())
+    return 16 * _warps(spec, operands) <= most and not has_functions
 
 
 def _warps(spec: Spec, operands: Operands) -> int:

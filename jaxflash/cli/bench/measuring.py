@@ -31,7 +31,7 @@ _SAMPLE_SECONDS = 25e-3  # each sample starts an idle device and waits for it, w
 
 # On a GPU, dispatch would hide a call that these rates put under so many seconds, so it is chained so many times.
 _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND = 6e14, 3e12
-_CHAINS = {1.5e-6: 32, 1.5e-4: 8}
+_CHAINS = {6e-6: 32, 1.5e-4: 8}
 
 
 @dataclass

@@ -31,6 +31,9 @@ CASES = {
     "runs_in_float32": attention(33, heads=(2, 2), batch=(1301,), d=8, dtype=FP32, bias=bias("1nts", FP32)),
     "three_warps": attention(41, 47, heads=(4, 2), d=128, dv=96, mask=mask("bnts", 0.7), dropout_rate=0.1, **CAUSAL),
     "mask_by_query": attention(48, heads=(2, 2), d=64, mask=mask("b1t1", 0.7), bias=bias("1nt1", BF16)),
+    "clip_text": attention(77, heads=(4, 4), batch=(5,), **CAUSAL, **lengths([77, 9, 40, 0, 65], [77, 9, 40, 0, 65])),
+    "six_warps": attention(90, heads=(2, 2), batch=(150,), d=16, bias=bias("1nts", BF16), mask=mask("b1ts", 0.7)),
+    "eight_warps_dropout": attention(100, 128, heads=(4, 2), d=32, dropout_rate=0.2, mask=mask("b11s", 0.7)),
     "only_values": attention(17, wanted=("value",)),
     "reproducible_bias": attention(64, heads=(2, 2), batch=(300,), d=32, bias=bias("1nts", BF16), reproducible=True),
     "shared_bias_of_many_tiles": attention(136, 200, heads=(2, 1), batch=(40,), d=32, bias=bias("1nts", BF16)),
@@ -50,9 +53,10 @@ def test_short_sequences(implementation, name):
 def drawn(seed):
     """Every count of warps, with heads of any two sizes."""
     rng = random.Random(seed)
-    keys = rng.randint(1, 16) + 16 * (seed % 4)
-    dtype = rng.choice((BF16, FP16, FP32))
-    narrow, wide = (rng.randint(1, most // (2 if dtype == FP32 else 1)) for most in (64, 192))
+    keys = rng.randint(1, 16) + 16 * (seed % 8)
+    dtype = rng.choice((BF16, FP16, FP32) if keys <= 64 else (BF16, FP16))
+    sizes = (64, 192) if keys <= 64 else rng.choice(((64, 64), (32, 96))) if keys <= 96 else (32, 32)
+    narrow, wide = (rng.randint(1, most // (2 if dtype == FP32 else 1)) for most in sizes)
     d, dv = rng.choice(((narrow, wide), (wide, narrow)))
     options = {
         "bias": bias(rng.choice(("1nts", "b1ts", "11ts", "bn1s")), rng.choice((dtype, FP32))),
@@ -68,7 +72,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_short_sequences(implementation, seed):
     check(drawn(seed)(), implementation)
 
@@ -87,6 +91,8 @@ def test_random_short_sequences(implementation, seed):
                 (90, jnp.bfloat16, 64, 128, 1, "bias"),
                 (90, jnp.bfloat16, 40, 64, 1, "bias mask"),
                 (80, jnp.float32, 48, 64, 2, "mask"),
+                (90, jnp.bfloat16, 77, 64, 1, ""),
+                (89, jnp.bfloat16, 128, 32, 1, "mask"),
             ]
         ),
     ],
@@ -101,5 +107,6 @@ def test_short_kernels_stay_in_registers(architecture, dtype, tokens, size, grou
     assert short.serves_backward(Spec(), operands, wanted)
     assert short.serves_forward(Spec(), operands)
     for launch in short.forward(Spec(), operands, architecture), short.backward(Spec(), operands, architecture, wanted):
+        assert launch.settings["shared"] <= 99 * 1024
         log = compiler.compile_program(launch.programs["short"]).log
         assert not re.findall(r"[1-9]\d* bytes stack frame|warning.*", log)

@@ -41,7 +41,7 @@ CASES = {
     "staged_bias_lengths": attention(264, **CAUSAL, bias=bias("bnts", BF16), **lengths([264, 99], [201, 264])),
     "padded_bias_in_shares": attention(197, heads=(3, 3), batch=(40,), d=32, bias=bias("1nts", BF16, hidden=0.1)),
     "padded_bias_of_many_tiles": attention(700, 1101, heads=(4, 2), d=128, **CAUSAL, bias=bias("1nts", FP16)),
-    "padded_bias_key_mask": attention(90, heads=(2, 2), batch=(9,), bias=bias("1nts", BF16), mask=mask("b11s", 0.8)),
+    "padded_bias_key_mask": attention(99, heads=(2, 2), batch=(9,), bias=bias("1nts", BF16), mask=mask("b11s", 0.8)),
     "padded_bias_few_keys_lengths": attention(130, 3, bias=bias("b1ts", BF16), **lengths([130, 99], [3, 2])),
     "mask_beside_summed_dq": attention(150, 1100, mask=BLOCKS),
     "dropout_beside_summed_dq": attention(150, 1100, dropout_rate=0.2, segment_ids=segments(2, pair=True)),
