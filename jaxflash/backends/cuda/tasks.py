@@ -74,7 +74,9 @@ def _hopper_tiles(spec: Spec, operands: Operands) -> tuple[Traits, tiles.QueryTi
         chosen = tiles.for_eight_bits(traits)
     else:
         queries = ceil_div(operands.query.shape[-3], paging.sequences(operands))
-        is_mostly_decodes = operands.query_starts is not None and queries <= traits.tokens
+        # Beside a chunk of a prompt, decodes gain from the long tiles of keys that two consumers have room for.
+        few = traits.tokens if traits.options or spec.batch_invariant else 1
+        is_mostly_decodes = operands.query_starts is not None and queries <= few
         chosen = tiles.for_tasks(traits, None if is_mostly_decodes else queries, spec.batch_invariant)
     return traits, tiles.fit_query_tiles(chosen, traits, backward=False)
 
