@@ -53,6 +53,11 @@ def test_the_kernels_suit_the_call(call, roles):
     assert sorted(launch_of(**call).programs.keys() - {"tasks"}) == roles
 
 
+@pytest.mark.parametrize("tokens, keys", [(SEQUENCES, 64), (512, 128), (8192, 64)])
+def test_a_step_that_mixes_decodes_and_a_chunk_gets_long_tiles_of_keys(tokens, keys):
+    assert launch_of(has="ragged", queries=tokens).settings["hopper_keys"] == keys
+
+
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 @pytest.mark.parametrize("size", [8, 64, 128, 256])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -82,6 +87,7 @@ ROW_SCALES = "key_row_scales value_row_scales"
         ("tasks", dict(has="ragged")),
         ("hopper", dict(has="ragged")),
         ("short", dict(has=f"ragged {ROW_SCALES}", cache="float8_e4m3fn", architecture=80)),
+        slow("hopper", has="ragged", queries=8192),
         slow("hopper", has="ragged", batch_invariant=True, page_size=7),
         slow("hopper", has="query_segments key_segments", batch_invariant=True, size=256),
         slow("hopper", has="ragged draft_mask alibi_slopes", size=64),
