@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
+from jaxflash.arguments import drafts, paged, parsing
 
 # Of the error's norm, as a share of the result's. Tables' gradients are sums that cancel, and get four times this.
 TOLERANCES = {"float32": 3e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
@@ -14,6 +15,13 @@ TOLERANCES = {"float32": 3e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 
 def normal(seed, *shape, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def ragged_call(query, pool, table, lengths, starts, mask_mod, positions=None):
+    """The spec and operands that a backend gets for a causal ragged call, whose keys and values are both `pool`."""
+    options, arrays = parsing.parse(query, pool, pool, key_value_seq_lengths=lengths, mask_mod=mask_mod, is_causal=True)
+    where = paged.ragged_paging(table, None, starts, None)
+    return paged.ragged(options, paged.storage("NHD", None, pool), arrays, where, drafts.parse(None, positions))
 
 
 def inputs(queries, keys, batch=(2,), heads=4, kv_heads=2, size=32, dtype=np.float32):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contract.functions import on_every_pair
+from contract.functions import on_every_pair, ragged_call
 from contract.random_functions import TABLES, random_mask, random_score
 
 from jaxflash import masks
-from jaxflash.arguments import canonical, drafts, paged, parsing, varlen
+from jaxflash.arguments import canonical, parsing, varlen
 from jaxflash.core import expressions
 from jaxflash.core.expressions import lookups
 from jaxflash.core.expressions.evaluation import lookup_in
@@ -138,11 +138,7 @@ def _packed(mask_mod):
 
 def _ragged(mask_mod, positions=None):
     pool, table = jnp.zeros((1, 1024, HEADS, 1)), jnp.zeros((len(_LENGTHS), 1), jnp.int32)
-    options, arrays = parsing.parse(
-        jnp.zeros((310, HEADS, 1)), pool, pool, key_value_seq_lengths=_LENGTHS, mask_mod=mask_mod, is_causal=True
-    )
-    where = paged.ragged_paging(table, None, _STARTS, None)
-    call = paged.ragged(options, paged.storage("NHD", None, pool), arrays, where, drafts.parse(None, positions))
+    call = ragged_call(jnp.zeros((310, HEADS, 1)), pool, table, _LENGTHS, _STARTS, mask_mod, positions)
     return call, np.zeros_like(_STARTS)
 
 

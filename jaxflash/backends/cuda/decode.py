@@ -2,14 +2,13 @@
 
 import functools
 
-from jaxflash.backends.cuda import common, device, sm80_tiles
+from jaxflash.backends.cuda import common, device, short, sm80_tiles
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90.makespan import MULTIPROCESSORS
 from jaxflash.core.spec import Operands, Spec
 
 MAX_QUERIES = 16
 
-_ONE_TILE = 64  # tokens
 _MIN_TILES = 2  # of keys, in one split
 MAX_SPLIT_BATCH = 256  # every block looks at every entry's length, which has to stay cheap
 _UNSPLIT_TILES = 6  # so few take less time than a second kernel
@@ -19,7 +18,7 @@ _LEAST_ROOM = 4  # splits for each batch entry, with which the handler can fill 
 def serves(spec: Spec, operands: Operands) -> bool:
     """Its small blocks also suit the sequences of one tile that the short kernel does not take."""
     sizes = common.Sizes.of(spec, operands)
-    return sizes.queries <= MAX_QUERIES or max(sizes.queries, sizes.keys) <= _ONE_TILE
+    return sizes.queries <= MAX_QUERIES or max(sizes.queries, sizes.keys) <= short.USUAL_TOKENS
 
 
 def kernel(spec: Spec, operands: Operands) -> str:

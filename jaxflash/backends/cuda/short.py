@@ -5,8 +5,10 @@ from jaxflash.backends.cuda.compiler import Constant, Program
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.core.spec import Operands, Spec, Wanted
 
+USUAL_TOKENS = 64  # the most, except for narrow 16-bit heads
+
 # For so many bytes of a key and a value together, the most tokens that every card has the shared memory for.
-_MOST_TOKENS = {128: 128, 256: 96, 512: 64}
+_MOST_TOKENS = {128: 128, 256: 96, 512: USUAL_TOKENS}
 _MAX_WALK = 8  # heads that a block may take in turn, unless the other blocks fill the card
 _ENOUGH_BLOCKS = 256
 
@@ -75,7 +77,7 @@ def _fits(spec: Spec, operands: Operands) -> bool:
     # Float32's parts take more memory. A group shares its keys in the other kernels, which only a mask outweighs.
     is_grouped = common.Sizes.of(spec, operands).group > 1
     if sm80_tiles.parts(spec, operands) > 1 or (is_grouped and operands.mask is None):
-        most = min(most, *_MOST_TOKENS.values())
+        most = min(most, USUAL_TOKENS)
     return 16 * _warps(spec, operands) <= most and not has_functions
 
 

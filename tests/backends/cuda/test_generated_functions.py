@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contract.functions import assert_close, check, inputs, normal, results
+from contract.functions import assert_close, check, inputs, normal, ragged_call, results
 from contract.random_functions import TABLES, random_mask, random_score
 
 import jaxflash
 from jaxflash import masks
-from jaxflash.arguments import canonical, drafts, paged, parsing
+from jaxflash.arguments import canonical, parsing
 from jaxflash.backends.cuda import compiler, decode, sm80, sm90, tasks
 from jaxflash.core.spec import Wanted
 
@@ -75,9 +75,7 @@ def test_a_ragged_call_with_a_mask_hardly_spills(size):
         pytest.skip(reason)
     query, pool = (jnp.zeros(shape, jnp.bfloat16) for shape in ((512, 8, size), (1, 16, 2, size)))
     lengths, table = jnp.zeros(3, jnp.int32), jnp.zeros((3, 512), jnp.int32)
-    given = parsing.parse(query, pool, pool, key_value_seq_lengths=lengths, mask_mod=masks.chunks(4096), is_causal=True)
-    where = paged.ragged_paging(table, None, jnp.zeros(4, jnp.int32), None)
-    call = paged.ragged(given[0], paged.storage("NHD", None, pool), given[1], where, drafts.parse(None, None))
+    call = ragged_call(query, pool, table, lengths, jnp.zeros(4, jnp.int32), masks.chunks(4096))
     log = compiler.compile_program(tasks.forward(*call, 90).programs["hopper"]).log
     assert not re.findall(r"C75\d\d|warning.*", log)
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= 16

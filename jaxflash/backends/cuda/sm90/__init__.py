@@ -10,7 +10,7 @@ from jaxflash.backends.cuda.compiler import Constant
 from jaxflash.backends.cuda.launch import Launch
 from jaxflash.backends.cuda.sm90 import band, order, program, tiles
 from jaxflash.backends.cuda.sm90.tiles import BackwardTiles, KeyTiles, QueryTiles
-from jaxflash.backends.cuda.sm90.traits import BIAS_ALIGNMENT, Traits
+from jaxflash.backends.cuda.sm90.traits import BIAS_ALIGNMENT, Traits, longest_walks
 from jaxflash.core.spec import Operands, Spec, Wanted
 
 _MOST_PRODUCER_REGISTERS = {1: 56, 2: 56, 3: 32, 4: 32}  # by the number of consumers and helpers
@@ -43,16 +43,20 @@ def wants_padded_bias(spec: Spec, operands: Operands) -> bool:
     return is_shared and Traits.of(spec, operands._replace(bias=padded)).stages_bias
 
 
+def forward_tiles(spec: Spec, operands: Operands, traits: Traits) -> QueryTiles:
+    return tiles.forward(traits, longest_walks(spec, operands, traits))
+
+
 def kernel(spec: Spec, operands: Operands) -> str:
     traits = Traits.of(spec, operands)
-    chosen = tiles.forward(traits)
+    chosen = forward_tiles(spec, operands, traits)
     kind = "wide" if traits.slices > 1 else "band" if chosen.band_keys else "general"
     return f"sm90_{kind}_{64 * chosen.consumers}x{chosen.keys}"
 
 
 def forward(spec: Spec, operands: Operands, architecture: int, chosen: QueryTiles | None = None) -> Launch:
     traits = Traits.of(spec, operands)
-    chosen = tiles.fit_query_tiles(chosen or tiles.forward(traits), traits, backward=False)
+    chosen = tiles.fit_query_tiles(chosen or forward_tiles(spec, operands, traits), traits, backward=False)
     launch = common.start("jaxflash_sm90_forward", architecture, spec, operands)
     if traits.slices > 1:
         add_query_major(launch, "forward_wide", spec, operands, chosen)

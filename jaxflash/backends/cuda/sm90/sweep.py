@@ -105,7 +105,7 @@ def sweep(name: str) -> None:
     spec = Spec(scale=case.head_size**-0.5, left=case.left, right=0)
     traits = Traits.of(spec, operands)
     for variants in (
-        forward_variants(tiles.forward(traits)),
+        forward_variants(sm90.forward_tiles(spec, operands, traits)),
         backward_variants(tiles.backward(traits, Wanted(), False)),
     ):
         with ThreadPoolExecutor() as pool:

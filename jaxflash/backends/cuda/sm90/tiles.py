@@ -52,7 +52,8 @@ class BackwardTiles(NamedTuple):
     keys: KeyTiles
 
 
-def forward(traits: Traits) -> QueryTiles:
+def forward(traits: Traits, walks: dict[int, float]) -> QueryTiles:
+    """`walks` is from `traits.longest_walks`."""
     size = traits.size
     if traits.slices > 1:
         return QueryTiles(1, 64 if traits.options < 3 else 32, query_stages=1)
@@ -73,7 +74,7 @@ def forward(traits: Traits) -> QueryTiles:
         return band
     if size > 128:
         return QueryTiles(2, 96 if size == 192 else 80, query_stages=1, take_turns=True)
-    consumers = _plain_consumers(traits)
+    consumers = _plain_consumers(traits, walks)
     if consumers == 2:
         return QueryTiles(2, _even_tile(traits, 2, 128), query_stages=2 if size == 64 else 1, take_turns=True)
     if size == 64:
@@ -83,7 +84,7 @@ def forward(traits: Traits) -> QueryTiles:
 
 def for_tasks(traits: Traits, queries: int | None, batch_invariant: bool) -> QueryTiles:
     """For the forward kernel over a list of tasks. `queries` is those of a usual sequence, where that is known."""
-    tiles = forward(traits._replace(longest_walks={}))  # splits fill the card
+    tiles = forward(traits, walks={})  # splits fill the card
     if traits.size == 64 and traits.nearly_plain and traits.has_mask_mod and not traits.tiny:
         tiles = QueryTiles(3, 128)
     if traits.options and traits.size <= 128:  # the producer has pages to find, and maybe a mask to look at
@@ -154,12 +155,12 @@ def bias_keys(traits: Traits) -> int:
     return 128 if traits.only_bias and traits.size == 64 else 64
 
 
-def _plain_consumers(traits: Traits) -> int:
+def _plain_consumers(traits: Traits, walks: dict[int, float]) -> int:
     """More of them do more in a step, but fewer take less time over it, which counts where blocks get few tiles."""
     usual = 4 if traits.size == 64 and traits.short else 3
-    if not traits.longest_walks:
+    if not walks:
         return 2 if traits.tiny else usual
-    times = {count: traits.longest_walks[count] * _STEP_TIMES[traits.size][count] for count in range(2, usual + 1)}
+    times = {count: walks[count] * _STEP_TIMES[traits.size][count] for count in range(2, usual + 1)}
     quickest = min(times, key=times.__getitem__)
     return quickest if times[quickest] < 0.95 * times[usual] else usual
 

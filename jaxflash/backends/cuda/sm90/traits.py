@@ -30,7 +30,6 @@ class Traits(NamedTuple):
     brief: bool  # whether a query sees so few keys that passes over memory cost more than products
     short: bool  # whether it sees so few that starting and finishing a tile matter
     tiny: bool  # whether it is brief, and all queries make less than one tile for each multiprocessor
-    longest_walks: dict[int, float]  # by the count of consumers, the keys of the busiest block, if rounds are few
     suits_three: bool  # whether tiles of three consumers leave far fewer of a head's rows unused than those of four
     offsets_per_query: bool
     has_bias: bool
@@ -72,18 +71,16 @@ class Traits(NamedTuple):
         keeps_heads_apart = stages_bias or has_dropout or has_tables
         is_heavy = any(chosen[name] for name in ("kHasBias", "kHasDropout", "kHasSegments"))
         factored = common.has_factored_scores(spec, operands)
-        packed_heads = 1 if keeps_heads_apart else _packed_heads(sizes.group, window is not None, spec.latent)
         return cls(
             head_size=sizes.head_size,
             value_size=sizes.value_size,
             slices=common.slices(operands),
             values_in_keys=common.has_values_in_keys(spec, operands),
-            packed_heads=packed_heads,
+            packed_heads=1 if keeps_heads_apart else _packed_heads(sizes.group, window is not None, spec.latent),
             window=window,
             brief=window is not None or sizes.keys <= _BRIEF_KEYS,
             short=sizes.keys <= _SHORT_KEYS or spec.left is not None,
             tiny=sizes.keys <= _BRIEF_KEYS and sizes.batch * sizes.queries * heads <= _TINY_ROWS * spec.devices,
-            longest_walks=_longest_walks(spec, sizes, packed_heads),
             suits_three=round_up(sizes.queries, 192) < 0.85 * round_up(sizes.queries, 256),
             offsets_per_query=operands.offsets is not None and operands.offsets.shape[-1] > 1,
             has_bias=bias is not None,
@@ -121,9 +118,10 @@ class Traits(NamedTuple):
         return 64 // self.packed_heads
 
 
-def _longest_walks(spec: Spec, sizes: Sizes, packed_heads: int) -> dict[int, float]:
-    units = ceil_div(sizes.batch * sizes.kv_heads * sizes.group // packed_heads, spec.devices)
-    tokens = 64 // packed_heads
+def longest_walks(spec: Spec, operands: Operands, traits: Traits) -> dict[int, float]:
+    """By the count of consumers, the keys of the forward pass's busiest block. Empty unless its rounds are few."""
+    sizes, tokens = Sizes.of(spec, operands), traits.tokens
+    units = ceil_div(sizes.batch * sizes.kv_heads * sizes.group // traits.packed_heads, spec.devices)
     if not 0 < 128 * units * ceil_div(sizes.queries, 2 * tokens) <= _FEW_ROUNDS * _TINY_ROWS:
         return {}
 
